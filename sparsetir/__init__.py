@@ -1,0 +1,77 @@
+"""A sparse tensor compiler on stock Apache TVM."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sparsetir.errors import (
+    InputError,
+    ProgramError,
+    ScheduleError,
+    SimulationError,
+    SparseTIRError,
+    ToolchainError,
+)
+
+if TYPE_CHECKING:
+    from sparsetir import io, ops, runtime, script, transform
+    from sparsetir.backend import build
+    from sparsetir.interpreter import interpret
+    from sparsetir.ir import Axis, SparseBuffer, SparseIteration, SpIterVar
+    from sparsetir.runtime import Kernel
+    from sparsetir.schedule import Schedule
+    from sparsetir.transform import lower_sparse_buffer, lower_sparse_iter, specialize_buffer
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that sparsetir.runtime works without TVM.
+_SUBPACKAGES = ("io", "ir", "ops", "runtime", "script", "transform")
+_HOMES = {
+    "Axis": "ir",
+    "Kernel": "runtime",
+    "Schedule": "schedule",
+    "SpIterVar": "ir",
+    "SparseBuffer": "ir",
+    "SparseIteration": "ir",
+    "build": "backend",
+    "interpret": "interpreter",
+    "lower_sparse_buffer": "transform",
+    "lower_sparse_iter": "transform",
+    "specialize_buffer": "transform",
+}
+
+__all__ = [
+    "Axis",
+    "InputError",
+    "Kernel",
+    "ProgramError",
+    "Schedule",
+    "ScheduleError",
+    "SimulationError",
+    "SpIterVar",
+    "SparseBuffer",
+    "SparseIteration",
+    "SparseTIRError",
+    "ToolchainError",
+    "build",
+    "interpret",
+    "io",
+    "lower_sparse_buffer",
+    "lower_sparse_iter",
+    "ops",
+    "runtime",
+    "script",
+    "specialize_buffer",
+    "transform",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

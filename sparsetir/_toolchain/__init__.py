@@ -1,0 +1,1 @@
+"""Native compilers and the cache of what they produce."""
