@@ -1,0 +1,37 @@
+"""Times rival calls in interleaved rounds, so that a busy machine slows them all alike."""
+
+import math
+import random
+import statistics
+from collections.abc import Callable, Sequence
+
+from sparsetir.bench._case import Call
+
+Stopwatch = Callable[[Call, int], float]
+
+_WARM_UP_CALLS = 3
+_SAMPLE_SECONDS = 0.004
+_MOST_REPEATS = 1000
+_BUDGET_SECONDS = 2.0
+_FEWEST_ROUNDS = 9
+_MOST_ROUNDS = 41
+
+
+def median_seconds(calls: Sequence[Call], stopwatch: Stopwatch) -> list[float]:
+    """Each call's median time. `stopwatch(call, n)` gives the seconds that n calls take."""
+    estimates = [min(stopwatch(call, 1) for _ in range(_WARM_UP_CALLS)) for call in calls]
+    repeats = [
+        math.ceil(_SAMPLE_SECONDS / max(estimate, _SAMPLE_SECONDS / _MOST_REPEATS))
+        for estimate in estimates
+    ]
+    round_seconds = sum(estimate + max(estimate, _SAMPLE_SECONDS) for estimate in estimates)
+    rounds = min(max(int(_BUDGET_SECONDS / round_seconds), _FEWEST_ROUNDS), _MOST_ROUNDS)
+
+    samples: list[list[float]] = [[] for _ in calls]
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        # In a fixed order, one call would always inherit the same rival's caches and heap.
+        for index in shuffler.sample(range(len(calls)), len(calls)):
+            calls[index]()  # Wakes the threads, which fall asleep during a serial rival.
+            samples[index].append(stopwatch(calls[index], repeats[index]) / repeats[index])
+    return [statistics.median(times) for times in samples]

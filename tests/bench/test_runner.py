@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+from sparsetir.bench._case import Case
+from sparsetir.bench._check import Reference
+from sparsetir.bench._device import Device
+from sparsetir.bench._runner import run_benchmark
+
+
+@pytest.fixture(autouse=True)
+def scripted_clock(monkeypatch):
+    monkeypatch.setattr(Device, "seconds", lambda self, call, repeats: call.cost * repeats)
+
+
+def contender(milliseconds, value=1):
+    def call():
+        return np.float32([value])
+
+    call.cost = milliseconds / 1e3
+    return call
+
+
+def run(target, **ours):
+    reference = Reference(np.ones(1), np.zeros(1))
+    peers = {"slow": [contender(1500)], "fast": [contender(9), contender(4)]}
+    cases = [
+        Case({"matrix": name, "nnz": 1200}, reference, call, peers) for name, call in ours.items()
+    ]
+    return run_benchmark("demo", lambda *arguments: cases, [], None, target)
+
+
+def test_table_compares_with_the_best_variant_of_the_best_peer(capsys):
+    assert run("cpu", first=contender(0.5), second=contender(8))
+    assert capsys.readouterr().out.splitlines()[2:] == [
+        "matrix    nnz  check  sparsetir  slow  fast  speedup",
+        "first   1,200     ok      0.500  1500  4.00    8.00x",
+        "second  1,200     ok       8.00  1500  4.00    0.50x",
+        "",
+        "Times are medians, in milliseconds.",
+        "Speedup over the fastest peer: geometric mean 2.00x, minimum 0.50x.",
+    ]
+
+
+def test_wrong_result_fails_and_earns_no_time(capsys):
+    assert not run("cpu", bad=contender(1, value=2), good=contender(1))
+    printed = capsys.readouterr()
+    assert printed.out.splitlines()[3].split() == ["bad", "1,200", "FAILED", "-", "-", "-", "-"]
+    assert "geometric mean" not in printed.out
+    assert "check failed: matrix bad, nnz 1200: 1 of 1 values are wrong" in printed.err
+
+
+def test_simulator_prints_no_time(capsys):
+    assert run("cuda-sim", first=contender(1))
+    assert capsys.readouterr().out.splitlines()[2:] == [
+        "matrix    nnz  check",
+        "first   1,200     ok",
+    ]
