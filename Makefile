@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+REQUIREMENTS := pyproject.toml setup.py constraints.txt
+# Git keeps no empty folder, and ruff refuses a missing one.
+CHECKED := $(wildcard sparsetir tests examples setup.py)
+
+.PHONY: test lint demo
+# Two installs at once would damage the environment.
+.NOTPARALLEL:
+
+test: lint
+	$(BIN)/python -m pytest -n 2
+
+lint: .venv/.installed-test
+	$(BIN)/ruff check $(CHECKED)
+	$(BIN)/ruff format --check $(CHECKED)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: .venv/.installed-demo
+	$(BIN)/sparsetir bench spmm
+
+# pip comes last in a new environment, so one that was left half made is finished.
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed-demo: $(REQUIREMENTS) | $(BIN)/pip
+	$(INSTALL) -e '.[bench]'
+	touch $@
+
+.venv/.installed-test: $(REQUIREMENTS) | $(BIN)/pip
+	$(INSTALL) -e '.[bench,cuda,dev,torch]'
+	touch $@ .venv/.installed-demo
