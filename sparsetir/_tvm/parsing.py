@@ -1,0 +1,106 @@
+"""The private parts of TVMScript's parser and printer that sparsetir plugs into."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tvm import tirx
+from tvm.error import DiagnosticError
+from tvm.runtime import script_printer
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.parser.core import dispatch, doc, entry, utils
+from tvm.script.parser.core.parser import Parser
+from tvm.tirx.script import builder
+from tvm.tirx.script.parser import parser as stock
+
+from sparsetir.errors import ProgramError
+
+__all__ = ["DiagnosticError", "Parser", "builder", "doc"]
+
+
+class ParseError(ProgramError, DiagnosticError):
+    """A mistake in a kernel's source. TVM's parser passes it on because of the second base."""
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    """Turns TVM's diagnostics, which its exception hook would hide, into ours."""
+    try:
+        yield
+    except ParseError:
+        raise
+    except DiagnosticError as error:
+        raise ParseError(str(error)) from None
+
+
+def register_dialect(token: str, parse_function: Callable[[Parser, Any], None]) -> None:
+    dispatch.register(token=token, type_name="FunctionDef")(parse_function)
+    declare = "tvm_declare_function"
+    dispatch.register(token=token, type_name=declare)(dispatch.get("tirx", declare))
+
+
+def parse_apart(parser: Parser, node: Any) -> tirx.PrimFunc:
+    """Parses a function as stock TVMScript with blocks, outside any module being built."""
+    decorators = node.decorator_list
+    private = stock.find_decorator_annotation(node, "private") if _has_private(node) else False
+    model = doc.parse(f"T.prim_func(s_tir=True, private={private})")
+    node.decorator_list = [model.body[0].value]
+    # An error about the whole function should underline its name, not every line.
+    node.end_lineno, node.end_col_offset = node.lineno, node.col_offset + len(f"def {node.name}")
+    try:
+        with IRBuilder() as apart:
+            dispatch.get("tirx", "FunctionDef")(parser, node)
+    finally:
+        node.decorator_list = decorators
+    return apart.get()
+
+
+def _has_private(node: Any) -> bool:
+    return any(word.arg == "private" for word in getattr(node.decorator_list[-1], "keywords", ()))
+
+
+def emit(name: str, func: tirx.PrimFunc) -> None:
+    """Hands a finished function to the builder, which may be building a module."""
+    with builder.prim_func(is_private="global_symbol" not in func.attrs, s_tir=True):
+        builder.func_name(name)
+        for param in func.params:
+            builder.arg(param.name, param)
+        builder.func_attr({key: value for key, value in func.attrs.items() if key != "s_tir"})
+        builder.add_to_parent(func.body)
+
+
+def parse_decorated(
+    func: Callable[..., Any], stack: list[inspect.FrameInfo], check_well_formed: bool
+) -> Any:
+    """Parses a Python function, unless a module around it will."""
+    if utils.is_defined_in_class(stack, func):
+        return func
+    names = utils.inspect_function_capture(func)
+    utils.resolve_closure_vars(func, names, stack)
+    with own_errors():
+        parsed = entry.parse(func, names, check_well_formed=check_well_formed)
+    parsed.__name__ = func.__name__
+    return parsed
+
+
+def parse_text(text: str, names: dict[str, Any]) -> Any:
+    with own_errors():
+        return entry.parse(text, {**entry._default_globals(), **names})
+
+
+def syntax_children(node: Any) -> Iterator[Any]:
+    for field in node._FIELDS:
+        value = getattr(node, field)
+        for child in value if isinstance(value, list) else [value]:
+            if isinstance(child, doc.AST):
+                yield child
+
+
+def wrap_printer(wrapper: Callable[[Callable[[Any, Any], str], Any, Any], str]) -> None:
+    """Routes ``script``, ``show``, ``str`` and ``repr`` through ``wrapper``.
+
+    The printer has no hook for scopes, but all four pass through this one function.
+    """
+    print_stock = script_printer._script
+    script_printer._script = lambda obj, config: wrapper(print_stock, obj, config)

@@ -1,0 +1,348 @@
+"""Walking and rewriting TVM's IR.
+
+TVM's structural mutator neither folds constants nor keeps operand types in step, and both are
+needed whenever a variable is replaced.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from tvm import ir, s_tir, tirx
+
+from sparsetir._tvm import nodes
+from sparsetir._tvm.nodes import Block, Expr, Load, Realize, Stmt, Var
+
+BINARY: dict[type, Callable[[Expr, Expr], Expr]] = {
+    tirx.Add: operator.add,
+    tirx.Sub: operator.sub,
+    tirx.Mul: operator.mul,
+    tirx.Div: tirx.div,
+    tirx.Mod: tirx.truncmod,
+    tirx.FloorDiv: tirx.floordiv,
+    tirx.FloorMod: tirx.floormod,
+    tirx.Min: tirx.min,
+    tirx.Max: tirx.max,
+    tirx.EQ: lambda a, b: a.equal(b),
+    tirx.NE: lambda a, b: (a != b).asobject(),
+    tirx.LT: operator.lt,
+    tirx.LE: operator.le,
+    tirx.GT: operator.gt,
+    tirx.GE: operator.ge,
+    tirx.And: tirx.all,
+    tirx.Or: tirx.any,
+    tirx.LShift: operator.lshift,
+    tirx.RShift: operator.rshift,
+    tirx.BitwiseAnd: operator.and_,
+    tirx.BitwiseOr: operator.or_,
+    tirx.BitwiseXor: operator.xor,
+}
+
+# The children of each kind of node, in the order in which they are printed.
+_CHILDREN: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys(BINARY, ("a", "b")),
+    Load: ("source", "indices"),
+    ir.Call: ("args",),
+    tirx.Cast: ("value",),
+    tirx.Not: ("a",),
+    tirx.BitwiseNot: ("a",),
+    tirx.Select: ("condition", "true_value", "false_value"),
+    tirx.Ramp: ("base", "stride"),
+    tirx.Broadcast: ("value",),
+    tirx.Shuffle: ("vectors", "indices"),
+    tirx.Let: ("value", "body"),
+    tirx.BufferStore: ("buffer", "indices", "value"),
+    tirx.SeqStmt: ("seq",),
+    tirx.For: ("min", "extent", "step", "body"),
+    tirx.While: ("condition", "body"),
+    tirx.IfThenElse: ("condition", "then_case", "else_case"),
+    tirx.Evaluate: ("value",),
+    tirx.Bind: ("value",),
+    tirx.AttrStmt: ("value", "body"),
+    tirx.AssertStmt: ("condition",),
+    tirx.DeclBuffer: ("data",),
+    Realize: ("iter_values", "predicate", "block"),
+    Block: ("match_buffers", "init", "body"),
+    s_tir.MatchBufferRegion: ("source",),
+    ir.TensorRegion: ("source", "region"),
+    ir.Range: ("min", "extent"),
+}
+_LISTS = {"indices", "args", "vectors", "seq", "iter_values", "match_buffers", "region"}
+
+
+def children(node: Any) -> list[Any]:
+    found: list[Any] = []
+    for field in _CHILDREN.get(type(node), ()):
+        child = getattr(node, field)
+        if field in _LISTS:
+            found.extend(child)
+        elif child is not None:
+            found.append(child)
+    return found
+
+
+def walk(root: Any) -> Iterator[Any]:
+    """Every node under ``root``, parents first, without block signatures and annotations."""
+    pending = list(reversed(root)) if isinstance(root, list | tuple) else [root]
+    while pending:
+        node = pending.pop()
+        yield node
+        pending += reversed(children(node))
+
+
+def find(root: Any, kind: Any) -> list[Any]:
+    return [node for node in walk(root) if isinstance(node, kind)]
+
+
+def used_vars(root: Any) -> set[Var]:
+    """The variables and buffers that ``root`` mentions."""
+    return set(find(root, Var))
+
+
+def uses(root: Any, variables: Iterable[Var]) -> bool:
+    wanted = variables if isinstance(variables, set | dict) else set(variables)
+    return any(isinstance(node, Var) and node in wanted for node in walk(root))
+
+
+def read_buffers(root: Any) -> set[Var]:
+    return {node.source for node in find(root, (Load, ir.TensorRegion))}
+
+
+def written_buffers(root: Any) -> set[Var]:
+    """The buffers that ``root`` may write, by stores or through intrinsics."""
+    written = set()
+    for node in walk(root):
+        if isinstance(node, tirx.BufferStore):
+            written.add(node.buffer)
+        elif isinstance(node, Block) and node.match_buffers:
+            written |= {region.source for region in node.writes}
+        elif nodes.is_call(node, "address_of") and isinstance(node.args[0], Load):
+            written.add(node.args[0].source)
+    return written
+
+
+class Rewriter:
+    """Rebuilds IR. A subclass overrides ``visit_<node class>`` for the nodes that it changes."""
+
+    def visit(self, node: Any) -> Any:
+        method = getattr(self, f"visit_{type(node).__name__}", None)
+        return self.rebuild(node) if method is None else method(node)
+
+    def visit_all(self, items: Iterable[Any]) -> list[Any]:
+        return [self.visit(item) for item in items]
+
+    def buffer(self, buffer: Var) -> Var:
+        """What replaces a buffer, wherever it is declared or used."""
+        return buffer
+
+    def visit_Var(self, var: Var) -> Expr:
+        return self.buffer(var) if nodes.is_buffer(var) else var
+
+    def rebuild(self, node: Any) -> Any:
+        """``node`` with its children visited."""
+        if isinstance(node, Stmt):
+            return self._rebuild_stmt(node)
+        before = children(node)
+        after = self.visit_all(before)
+        if all(old.same_as(new) for old, new in zip(before, after, strict=True)):
+            return node
+        return _construct(node, after)
+
+    def _rebuild_stmt(self, node: Stmt) -> Stmt:
+        visit = self.visit
+        match node:
+            case tirx.BufferStore():
+                indices = self.visit_all(node.indices)
+                return nodes.store(self.buffer(node.buffer), indices, visit(node.value))
+            case tirx.SeqStmt():
+                return nodes.sequence(self.visit_all(node.seq))
+            case tirx.For():
+                step = None if node.step is None else visit(node.step)
+                bounds = {"min": visit(node.min), "extent": visit(node.extent), "step": step}
+                return nodes.with_loop(node, **bounds, body=visit(node.body))
+            case tirx.While():
+                return tirx.While(visit(node.condition), visit(node.body))
+            case tirx.IfThenElse():
+                condition, then = visit(node.condition), visit(node.then_case)
+                otherwise = None if node.else_case is None else visit(node.else_case)
+                return nodes.guarded([condition], then, otherwise)
+            case tirx.Evaluate():
+                return tirx.Evaluate(visit(node.value))
+            case tirx.Bind():
+                return tirx.Bind(node.var, _like(visit(node.value), node.var))
+            case tirx.AttrStmt():
+                return tirx.AttrStmt(node.node, node.attr_key, visit(node.value), visit(node.body))
+            case tirx.AssertStmt():
+                return tirx.AssertStmt(node.kind, visit(node.condition), node.message_parts)
+            case tirx.AllocBuffer():
+                return tirx.AllocBuffer(self.buffer(node.buffer), dict(node.annotations))
+            case tirx.DeclBuffer():
+                return tirx.DeclBuffer(self.buffer(node.buffer), data=visit(node.data))
+            case Realize():
+                pairs = zip(node.iter_values, node.block.iter_vars, strict=True)
+                values = [_like(visit(value), iter_var.var) for value, iter_var in pairs]
+                return Realize(values, visit(node.predicate), visit(node.block))
+            case Block():
+                return nodes.with_block(
+                    node,
+                    alloc_buffers=[self.buffer(buffer) for buffer in node.alloc_buffers],
+                    iter_vars=[self._iter_var(iter_var) for iter_var in node.iter_vars],
+                    reads=self.signature(node.reads),
+                    writes=self.signature(node.writes),
+                    match_buffers=self.visit_all(node.match_buffers),
+                    init=None if node.init is None else visit(node.init),
+                    body=visit(node.body),
+                )
+        return node
+
+    def signature(self, regions: Iterable[Any]) -> list[Any]:
+        """What replaces a block's reads or writes."""
+        return self.visit_all(regions)
+
+    def _iter_var(self, iter_var: Any) -> Any:
+        low, extent = (_like(self.visit(x), iter_var.var) for x in children(iter_var.dom))
+        domain = ir.Range.from_min_extent(low, extent)
+        return tirx.IterVar(domain, iter_var.var, iter_var.iter_type, iter_var.thread_tag)
+
+
+def _like(value: Expr, model: Expr) -> Expr:
+    return nodes.cast(value, nodes.dtype_of(model)) if nodes.is_scalar(model) else value
+
+
+def _construct(node: Any, parts: list[Any]) -> Any:
+    """A node like ``node`` with other children."""
+    if type(node) in BINARY:
+        return BINARY[type(node)](*parts)
+    match node:
+        case Load():
+            return nodes.load(parts[0], parts[1:])
+        case ir.Call() if nodes.is_call(node, "if_then_else"):
+            return tirx.if_then_else(*parts)
+        case ir.Call():
+            return ir.Call(node.op, parts, node.attrs, node.ty_args, ret_ty=node.ty)
+        case tirx.Cast():
+            return nodes.cast(parts[0], nodes.dtype_of(node))
+        case tirx.Not() | tirx.BitwiseNot():
+            return type(node)(parts[0])
+        case tirx.Select():
+            dtype = nodes.dtype_of(parts[1] + parts[2]) if nodes.is_integer(node) else None
+            return tirx.Select(parts[0], *(nodes.cast(x, dtype) if dtype else x for x in parts[1:]))
+        case tirx.Ramp():
+            return tirx.Ramp(parts[0], _like(parts[1], parts[0]), node.lanes)
+        case tirx.Broadcast():
+            return tirx.Broadcast(parts[0], node.lanes)
+        case tirx.Shuffle():
+            return tirx.Shuffle(parts[: len(node.vectors)], parts[len(node.vectors) :])
+        case tirx.Let():
+            return tirx.Let(node.var, _like(parts[0], node.var), parts[1])
+        case ir.Range():
+            return ir.Range.from_min_extent(parts[0], _like(parts[1], parts[0]))
+        case ir.TensorRegion():
+            return tirx.BufferRegion(parts[0], parts[1:])
+        case s_tir.MatchBufferRegion():
+            return s_tir.MatchBufferRegion(node.buffer, parts[0])
+    raise TypeError(f"cannot rebuild a {type(node).__name__}")
+
+
+class _Substitution(Rewriter):
+    def __init__(self, values: Mapping[Var, Expr]) -> None:
+        self.values = values
+
+    def buffer(self, buffer: Var) -> Var:
+        return self.values.get(buffer, buffer)
+
+    def visit_Var(self, var: Var) -> Expr:
+        return self.values.get(var, var)
+
+
+def substitute(root: Any, values: Mapping[Var, Expr]) -> Any:
+    """``root`` with variables, or buffers, replaced."""
+    return _Substitution(values).visit(root) if values else root
+
+
+class _Transform(Rewriter):
+    def __init__(self, kind: Any, change: Callable[[Any], Any]) -> None:
+        self.kind, self.change = kind, change
+
+    def visit(self, node: Any) -> Any:
+        # Skipping expressions makes statement passes several times faster.
+        if (
+            not isinstance(node, Stmt)
+            and isinstance(self.kind, type)
+            and issubclass(self.kind, Stmt)
+        ):
+            return node
+        node = self.rebuild(node)
+        return self.change(node) if isinstance(node, self.kind) else node
+
+
+def transform(root: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    """``root`` with ``change`` applied to each node of a kind, children first."""
+    return _Transform(kind, change).visit(root)
+
+
+class _Replacement(Rewriter):
+    def __init__(self, old: Stmt, new: Stmt) -> None:
+        self.old, self.new = old, new
+
+    def visit(self, node: Any) -> Any:
+        if not isinstance(node, Stmt):
+            return node
+        return self.new if node.same_as(self.old) else self.rebuild(node)
+
+
+def replace(root: Stmt, old: Stmt, new: Stmt) -> Stmt:
+    return _Replacement(old, new).visit(root)
+
+
+def path_to(root: Stmt, wanted: Callable[[Stmt], bool]) -> list[Stmt]:
+    """The statements from ``root`` down to the first that is ``wanted``; empty if there is none."""
+    if wanted(root):
+        return [root]
+    for child in children(root):
+        if isinstance(child, Stmt) and (below := path_to(child, wanted)):
+            return [root, *below]
+    return []
+
+
+class _Renewal(Rewriter):
+    def __init__(self) -> None:
+        self.renewed: dict[Var, Var] = {}
+
+    def _renew(self, var: Var) -> Var:
+        self.renewed[var] = Var(var.name, var.ty)
+        return self.renewed[var]
+
+    def buffer(self, buffer: Var) -> Var:
+        return self.renewed.get(buffer, buffer)
+
+    def visit_Var(self, var: Var) -> Expr:
+        return self.renewed.get(var, var)
+
+    def visit_For(self, node: Stmt) -> Stmt:
+        var = self._renew(node.loop_var)
+        return nodes.with_loop(self.rebuild(node), loop_var=var)
+
+    def visit_Bind(self, node: Stmt) -> Stmt:
+        value = self.visit(node.value)
+        return tirx.Bind(self._renew(node.var), value)
+
+    def visit_AllocBuffer(self, node: Stmt) -> Stmt:
+        self._renew(node.buffer)
+        return self.rebuild(node)
+
+    def visit_SBlock(self, node: Block) -> Block:
+        for buffer in node.alloc_buffers:
+            self._renew(buffer)
+        variables = [self._renew(iter_var.var) for iter_var in node.iter_vars]
+        block = self.rebuild(node)
+        iter_vars = [
+            tirx.IterVar(old.dom, var, old.iter_type)
+            for old, var in zip(block.iter_vars, variables, strict=True)
+        ]
+        return nodes.with_block(block, iter_vars=iter_vars)
+
+
+def renew(stmt: Stmt) -> Stmt:
+    """A copy of ``stmt`` that defines its own variables, so that both can be in one function."""
+    return _Renewal().visit(stmt)

@@ -1,0 +1,106 @@
+"""Sparse buffers, and how their axes lie in memory."""
+
+import functools
+from dataclasses import dataclass
+
+from sparsetir._tvm import nodes
+from sparsetir._tvm.nodes import Expr, Var
+from sparsetir.errors import ProgramError
+from sparsetir.ir.axis import Axis
+
+
+@dataclass(frozen=True, eq=False)
+class SparseBuffer:
+    """Values stored over ``axes``. ``data`` is the TVM buffer that loads and stores name."""
+
+    data: Var
+    axes: tuple[Axis, ...]
+    extra_storage: Expr = nodes.integer(0)  # noqa: RUF009
+    default_value: Expr | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.data.name)
+
+    @property
+    def dtype(self) -> str:
+        return nodes.dtype_of(self.data)
+
+    @property
+    def scope(self) -> str:
+        return nodes.scope_of(self.data)
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        """The natural shape of the storage, without ``extra_storage``."""
+        return self._layout.shape
+
+    @functools.cached_property
+    def _layout(self) -> "Layout":
+        return Layout(self.axes)
+
+    def __repr__(self) -> str:
+        axes = ", ".join(axis.name for axis in self.axes)
+        return f"SparseBuffer({self.name}: ({axes}), {self.dtype})"
+
+
+class Layout:
+    """Row-major storage over some axes, with each variable axis absorbing its ancestors.
+
+    ``parents[d]`` is the dimension of dimension ``d``'s parent axis. ``stored`` lists the
+    dimensions that remain in the natural shape. ``rows[d]`` is set where a ragged axis holds
+    one matrix per batch, and is the dimension of that matrix's rows.
+    """
+
+    def __init__(self, axes: tuple[Axis, ...]) -> None:
+        self.axes = axes
+        self.parents: list[int | None] = []
+        self.rows: dict[int, int] = {}
+        self.stored: list[int] = []
+        for dim, axis in enumerate(axes):
+            self.parents.append(self._parent_of(dim))
+            if axis.is_variable:
+                self._absorb(dim)
+            self.stored.append(dim)
+
+    def chain(self, dim: int) -> list[int]:
+        """The dimensions of ``dim``'s ancestors, root first, and ``dim`` itself."""
+        parent = self.parents[dim]
+        return [dim] if parent is None else [*self.chain(parent), dim]
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        axes = (self.axes[dim] for dim in self.stored)
+        return tuple(axis.nnz if axis.is_variable else axis.max_extent for axis in axes)
+
+    def _parent_of(self, dim: int) -> int | None:
+        axis = self.axes[dim]
+        if axis.parent is None:
+            return None
+        if axis in self.axes[:dim]:
+            raise ProgramError(f"axis {axis.name} is listed twice; only a dense_fixed axis may be")
+        earlier = [d for d in range(dim) if self.axes[d] is axis.parent]
+        if not earlier:
+            raise ProgramError(f"axis {axis.name} must come after its parent {axis.parent.name}")
+        return earlier[-1]
+
+    def _absorb(self, dim: int) -> None:
+        axis, last = self.axes[dim], self.stored[-1]
+        holds_matrices = (
+            axis.kind == self.axes[last].kind == "dense_variable"
+            and self.parents[last] == self.parents[dim]
+            and last not in self.rows
+        )
+        if holds_matrices:
+            self.rows[dim] = self.stored.pop()
+            return
+        absorbed = [d for d in self.chain(dim)[:-1] if d in self.stored]
+        if not absorbed or absorbed != self.stored[-len(absorbed) :]:
+            between = next(d for d in reversed(self.stored) if d not in absorbed)
+            raise ProgramError(
+                f"the variable-length axis {axis.name} must directly follow its ancestors, "
+                f"but {self.axes[between].name} stands between them"
+            )
+        if self.parents[dim] in self.rows:
+            raise ProgramError(f"axis {axis.name} cannot be ragged under a batch of matrices")
+        del self.stored[-len(absorbed) :]

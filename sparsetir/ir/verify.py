@@ -1,0 +1,66 @@
+"""Checks of a whole function that no single construct can make."""
+
+from sparsetir._tvm import nodes, rewrite
+from sparsetir._tvm.nodes import Var
+from sparsetir.errors import ProgramError
+from sparsetir.ir.axis import Axis
+from sparsetir.ir.program import Program, Stage
+
+
+def verify(program: Program) -> None:
+    if program.stage != Stage.I and (iteration := next(program.iterations(), None)):
+        raise ProgramError(
+            f"the sparse iteration {iteration.name!r} belongs to stage I, but sparse_tir_level "
+            f"says stage {program.stage.name}"
+        )
+    handles = {program.handle_of(param) for param in program.params}
+    written = rewrite.written_buffers(program.body)
+    first_use: dict[str, tuple[str, Axis]] = {}
+    for axis in program.axes.values():
+        for role, handle in index_arrays(axis):
+            if handle not in handles:
+                raise ProgramError(f"the {role} of axis {axis.name} must be a parameter")
+            first_role, first = first_use.setdefault(handle, (role, axis))
+            if (
+                first_role != role
+                or first.idtype != axis.idtype
+                or not _indexed_by(first, role).shares_positions(_indexed_by(axis, role))
+            ):
+                raise ProgramError(
+                    f"{handle} is the {first_role} of {first.name} and the {role} of {axis.name}, "
+                    "which differ in layout or idtype; pass it as two parameters"
+                )
+            param = program.param(handle)
+            if param in written:
+                raise ProgramError(
+                    f"{param.name} is the {role} of {axis.name}; it cannot be written"
+                )
+            if nodes.is_buffer(param) and program.stage != Stage.III:
+                _check_matched(program, param, axis, role)
+
+
+def index_arrays(axis: Axis) -> list[tuple[str, str]]:
+    """The role and the parameter's name of each index array of ``axis``."""
+    arrays = (("indptr", axis.indptr), ("indices", axis.indices))
+    return [(role, handle) for role, handle in arrays if handle is not None]
+
+
+def _indexed_by(axis: Axis, role: str) -> Axis:
+    return axis.parent if role == "indptr" and axis.parent else axis
+
+
+def _check_matched(program: Program, param: Var, axis: Axis, role: str) -> None:
+    chain = _indexed_by(axis, role).chain
+    sparse = program.buffers.get(param)
+    if sparse is None:
+        fits = len(chain) == len(nodes.shape_of(param)) == 1
+    else:
+        fits = len(chain) == len(sparse.axes) and all(
+            map(Axis.shares_positions, chain, sparse.axes)
+        )
+    if not fits or nodes.dtype_of(param) != axis.idtype:
+        names = ", ".join(member.name for member in chain)
+        raise ProgramError(
+            f"{param.name} is the {role} of {axis.name}, so it must be a buffer of {axis.idtype} "
+            f"over ({names})"
+        )

@@ -1,0 +1,41 @@
+"""Joins a parsed body and its declarations into one function."""
+
+from tvm import tirx
+
+from sparsetir._tvm import nodes, rewrite
+from sparsetir._tvm.nodes import Block
+from sparsetir.ir.program import LEVEL_KEY, Stage, decode, encode, has_tables
+from sparsetir.ir.verify import verify
+from sparsetir.script.state import Declarations
+
+
+def assemble(parsed: tirx.PrimFunc, declarations: Declarations) -> tirx.PrimFunc:
+    program = decode(parsed)
+    body = rewrite.transform(program.body, Block, _without_own_scalars)
+    if not (declarations.axes or declarations.domains or has_tables(parsed)):
+        return parsed if nodes.same(body, program.body) else encode(program.update(body=body))
+    program = program.update(body=body)
+    if not has_tables(parsed):
+        assumed = Stage.I if declarations.axes else Stage.III
+        program = program.update(
+            stage=program.stage if LEVEL_KEY in parsed.attrs else assumed,
+            axes={declared.axis.name: declared.axis for declared in declarations.axes},
+            buffers=declarations.buffers,
+            handles={str(buffer.name): handle for buffer, handle in declarations.handles.items()},
+            searched=frozenset(declarations.searched),
+            domains={str(buffer.name): ends for buffer, ends in declarations.domains.items()},
+        )
+    verify(program)
+    return encode(program)
+
+
+def _without_own_scalars(block: Block) -> Block:
+    """TVM lists the scalars that a block declares among its reads, and then rejects the block."""
+    own = {stmt.buffer for stmt in rewrite.find(block, tirx.AllocBuffer)}
+    if not own:
+        return block
+    reads, writes = (
+        [region for region in regions if not rewrite.uses(region, own)]
+        for regions in (block.reads, block.writes)
+    )
+    return nodes.with_block(block, reads=reads, writes=writes)

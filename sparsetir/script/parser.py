@@ -1,0 +1,201 @@
+"""``T.prim_func``: TVM's own parser, with checks that point at the user's source."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tvm.script import tirx as stock
+
+from sparsetir._tvm import nodes, parsing
+from sparsetir._tvm.parsing import Parser, doc
+from sparsetir.errors import ProgramError
+from sparsetir.ir.iteration import parent_vars
+from sparsetir.script import state
+from sparsetir.script.assemble import assemble
+from sparsetir.script.constructs import IterationScope
+from sparsetir.script.state import Declarations, Scope
+
+_TOKEN = "sparsetir"
+_AXES = {"dense_fixed", "dense_variable", "sparse_fixed", "sparse_variable"}
+_BUFFERS = {"match_sparse_buffer", "alloc_sparse_buffer"}
+# Calls that describe a scope and so do not end its head.
+_HEAD = _AXES | _BUFFERS | {
+    *("sp_iter_attr", "iter_attr", "block_attr", "sblock_attr", "func_attr", "init", "where"),
+    *("reads", "writes", "match_buffer", "alloc_buffer", "sblock_alloc_buffer", "meta_var", "var"),
+    *("assume_buffer_domain", "spatial", "reduce", "scan", "opaque", "remap", "S", "R"),
+}  # fmt: skip
+
+
+def prim_func(
+    func: Callable[..., Any] | None = None,
+    private: bool = False,
+    check_well_formed: bool = True,
+    s_tir: bool = True,
+) -> Any:
+    """Parses the decorated function into a ``PrimFunc``."""
+    if not s_tir:
+        raise ProgramError("sparsetir's T.prim_func always has blocks; use TVM's for s_tir=False")
+    stack = inspect.stack()
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        return parsing.parse_decorated(function, stack, check_well_formed)
+
+    decorate.dispatch_token = _TOKEN  # type: ignore[attr-defined]
+    return decorate if func is None else decorate(func)
+
+
+prim_func.dispatch_token = _TOKEN  # type: ignore[attr-defined]
+
+
+def _parse_function(parser: Parser, node: Any) -> None:
+    with parsing.own_errors():
+        with state.parsing() as declarations, _Checks(parser, declarations).installed():
+            parsed = parsing.parse_apart(parser, node)
+        try:
+            func = assemble(parsed, declarations)
+        except ProgramError as error:
+            parser.report_error(node, error)
+        parsing.emit(node.name, func)
+
+
+parsing.register_dialect(_TOKEN, _parse_function)
+
+
+def _callee(node: Any) -> str | None:
+    if not isinstance(node, doc.Call):
+        return None
+    return getattr(node.func, "attr", None) or getattr(node.func, "id", None)
+
+
+class _Checks:
+    """Stands in for the ``visit`` of one parser, for the length of one function."""
+
+    def __init__(self, parser: Parser, declarations: Declarations) -> None:
+        self.parser, self.declarations = parser, declarations
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        self.stock_visit = self.parser.visit
+        self.parser.visit = self.visit
+        try:
+            yield
+        finally:
+            del self.parser.visit
+
+    def visit(self, node: Any) -> None:
+        if not isinstance(node, doc.stmt):
+            self.stock_visit(node)
+            return
+        scope = self.declarations.scope
+        for child in parsing.syntax_children(node):
+            if not isinstance(child, doc.stmt):
+                self._check_expression(child)
+        if isinstance(node, doc.Expr) and _callee(node.value) in _AXES | _BUFFERS:
+            what = "axis" if _callee(node.value) in _AXES else "buffer"
+            self.parser.report_error(node, f"this {what} has no name; assign it to a variable")
+        if isinstance(node, doc.With):
+            self._visit_with(node)
+        elif isinstance(node, doc.For | doc.While) or self._is_runtime_if(node):
+            with self.declarations.inside(Scope("control")):
+                self.stock_visit(node)
+        else:
+            self.stock_visit(node)
+        scope.has_statements = scope.has_statements or not self._is_declaration(node)
+
+    def _is_runtime_if(self, node: Any) -> bool:
+        return isinstance(node, doc.If) and not isinstance(self.parser.eval_expr(node.test), bool)
+
+    def _is_declaration(self, node: Any) -> bool:
+        if isinstance(node, doc.With):
+            return _callee(node.items[0].context_expr) == "init"
+        if isinstance(node, doc.If):
+            return not self._is_runtime_if(node)
+        if isinstance(node, doc.Assign | doc.Expr):
+            values = getattr(node.value, "elts", [node.value])
+            return all(_callee(value) in _HEAD or self._is_inert(value, node) for value in values)
+        return isinstance(node, doc.Pass)
+
+    def _is_inert(self, value: Any, statement: Any) -> bool:
+        """A docstring, or a symbolic size such as ``n = T.int32()``."""
+        if isinstance(statement, doc.Expr):
+            return isinstance(value, doc.Constant)
+        name = _callee(value) or ""
+        return isinstance(getattr(stock, name, None), stock.DtypeConstructor) and not value.args
+
+    def _visit_with(self, node: Any) -> None:
+        item = node.items[0]
+        callee = _callee(item.context_expr)
+        if callee in ("sp_iter", "iter"):
+            self._check_names(item)
+        if callee in ("sp_iter", "iter", "init"):
+            self.stock_visit(node)
+            return
+        with self.declarations.inside(
+            Scope("block" if callee in ("block", "sblock") else "control")
+        ):
+            self.stock_visit(node)
+
+    def _check_names(self, item: Any) -> None:
+        iteration, target = self.parser.eval_expr(item.context_expr), item.optional_vars
+        if not isinstance(iteration, IterationScope):
+            return
+        count = len(iteration.entries)
+        if not isinstance(target, doc.List | doc.Tuple):
+            message = f"name the {count} variables of the iteration in a list, as in: as [i, j]"
+            self.parser.report_error(target or item.context_expr, message)
+        elif len(target.elts) != count and not any(isinstance(x, doc.Starred) for x in target.elts):
+            message = (
+                f"there are {len(target.elts)} names, but the iteration has {count} axes; give "
+                "one name for each axis, fused ones included"
+            )
+            self.parser.report_error(target, message)
+
+    def _check_expression(self, node: Any) -> None:
+        if isinstance(node, doc.Name) and isinstance(node.ctx, doc.Load):
+            self._check_visible_in_init(node)
+        if isinstance(node, doc.Subscript) and isinstance(node.value, doc.Name):
+            self._check_subscript(node)
+        for child in parsing.syntax_children(node):
+            self._check_expression(child)
+
+    def _value(self, node: Any) -> Any:
+        values = self.parser.var_table.name2value.get(node.id)
+        return values[-1] if values else None
+
+    def _check_subscript(self, node: Any) -> None:
+        buffer = self._value(node.value)
+        if not nodes.is_buffer(buffer):
+            return
+        sparse = self.declarations.buffers.get(buffer)
+        indices = node.slice.elts if isinstance(node.slice, doc.Tuple) else [node.slice]
+        unpacked = any(
+            isinstance(index, doc.Starred)
+            or (isinstance(index, doc.Name) and isinstance(self._value(index), list | tuple))
+            for index in indices
+        )
+        rank = len(buffer.ty.shape)
+        if (sparse or self.declarations.variables) and len(indices) != rank and not unpacked:
+            axes = f" ({', '.join(axis.name for axis in sparse.axes)})" if sparse else ""
+            message = (
+                f"wrong number of indices: {node.value.id} has {rank} axes{axes}, but is given "
+                f"{len(indices)}"
+            )
+            self.parser.report_error(node, message)
+
+    def _check_visible_in_init(self, node: Any) -> None:
+        """An init runs at the spatial points alone, where a reduction variable has no value."""
+        scopes, value = self.declarations.scopes, self._value(node)
+        if not isinstance(value, nodes.Var):
+            return
+        for outer, inner in zip(scopes, scopes[1:], strict=False):  # noqa: RUF007
+            if inner.kind != "init":
+                continue
+            parents = parent_vars(outer.variables)
+            visible = {var for var in outer.variables if not var.is_reduction}
+            for var in reversed(outer.variables):
+                if var in visible and (parent := parents[var]) is not None:
+                    visible.add(parent)
+            if any(var.var.same_as(value) for var in set(outer.variables) - visible):
+                message = f"T.init runs before the reduction, so it cannot use {node.id}"
+                self.parser.report_error(node, message)

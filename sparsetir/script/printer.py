@@ -1,0 +1,260 @@
+"""Prints the sparse constructs, by restoring them in the text of TVM's own printer."""
+
+import ast
+import io
+import tokenize
+from collections.abc import Callable
+from typing import Any
+
+from tvm import IRModule, tirx
+
+from sparsetir.ir.iteration import ITERATION_KEY
+from sparsetir.ir.program import LEVEL_KEY, TABLES_BLOCK, Stage, has_tables, stage_of
+
+_WIDTH = 100
+_MARKS = ("path_to_underline", "path_to_annotate", "obj_to_underline", "obj_to_annotate")
+
+
+def print_script(print_stock: Callable[[Any, Any], str], obj: Any, config: Any) -> str:
+    text = print_stock(obj, config)
+    functions = obj.functions.values() if isinstance(obj, IRModule) else [obj]
+    if not any(has_tables(func) and stage_of(func) != Stage.III for func in functions):
+        return text
+    # Marked-up text, as in the report of a structural mismatch, is not Python.
+    if getattr(config, "print_line_numbers", False) or any(getattr(config, m, ()) for m in _MARKS):
+        return text
+    tree = ast.parse(text)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            _restore_function(node)
+    header = "# from sparsetir.script import tir as T\n"
+    if not isinstance(obj, tirx.PrimFunc):
+        header = "# from sparsetir.script import ir as I, tir as T\n"
+    return f"{header}\n{_format(tree)}"
+
+
+def _parse(text: str) -> Any:
+    return ast.parse(text).body[0]
+
+
+def _callee(node: Any) -> str:
+    """The name that a statement calls or opens, without its prefix."""
+    call = (
+        node.items[0].context_expr if isinstance(node, ast.With) else getattr(node, "value", None)
+    )
+    return getattr(call.func, "attr", "") if isinstance(call, ast.Call) else ""
+
+
+def _annotations(block: ast.With) -> dict[str, Any]:
+    for stmt in block.body:
+        if _callee(stmt) == "sblock_attr":
+            return _entries(stmt.value.args[0])  # type: ignore[attr-defined]
+    return {}
+
+
+def _entries(mapping: Any) -> dict[str, Any]:
+    return {key.value: value for key, value in zip(mapping.keys, mapping.values, strict=True)}
+
+
+def _restore_function(func: ast.FunctionDef) -> None:
+    last: Any = func.body[-1]
+    if _callee(last) != "sblock" or last.items[0].context_expr.args[0].value != TABLES_BLOCK:
+        return
+    attrs = [stmt for stmt in func.body if _callee(stmt) == "func_attr"]
+    if _entries(attrs[0].value.args[0])[LEVEL_KEY].value == Stage.III:  # type: ignore[attr-defined]
+        return
+    prefix = last.items[0].context_expr.func.value.id
+    rest = [stmt for stmt in func.body[:-1] if stmt not in attrs]
+    sizes = [stmt for stmt in rest if _declares_size(stmt)]
+    rest = [stmt for stmt in rest if stmt not in sizes]
+    declarations = _Declarations(prefix, _annotations(last))
+    matched = declarations.parameters(func, sizes)
+    allocations = [declarations.temporary(s) for s in rest if _callee(s) == "sblock_alloc_buffer"]
+    rest = [_Iterations(prefix).visit(s) for s in rest if _callee(s) != "sblock_alloc_buffer"]
+    head = [*attrs, *sizes, *declarations.axes(), *matched, *allocations, *declarations.domains()]
+    func.body = head + (rest or [_parse(f"{prefix}.evaluate(0)")])
+    func.returns = ast.Constant(None)
+    decorator: Any = func.decorator_list[-1]
+    decorator.keywords = [word for word in decorator.keywords if word.arg != "s_tir"]
+    if not decorator.keywords:
+        func.decorator_list[-1] = decorator.func
+
+
+def _declares_size(stmt: Any) -> bool:
+    """As in ``n = T.int32()``."""
+    if not isinstance(stmt, ast.Assign):
+        return False
+    values = getattr(stmt.value, "elts", [stmt.value])
+    return all(isinstance(v, ast.Call) and not v.args and not v.keywords for v in values)
+
+
+class _Declarations:
+    """Writes the declarations that one function's tables stand for."""
+
+    def __init__(self, prefix: str, tables: dict[str, Any]) -> None:
+        self.prefix, self.tables = prefix, tables
+        self.buffers = {row[0].value: row[1:] for row in self._rows("buffers")}
+        self.handles = {name.value: handle.value for name, handle in self._rows("handles")}
+
+    def _rows(self, table: str) -> list[list[Any]]:
+        return [row.elts for row in self.tables[table].elts] if table in self.tables else []
+
+    def axes(self) -> list[ast.stmt]:
+        lines = []
+        for row in self._rows("axes"):
+            name, _, parent, _, indptr, indices, idtype, is_sorted = (
+                getattr(field, "value", None) for field in row
+            )
+            length, count = ast.unparse(row[1]), ast.unparse(row[3])
+            arrays = f"({indptr}, {indices})" if indptr and indices else indptr or indices
+            arguments = [parent, f"({length}, {count})", arrays] if parent else [length]
+            arguments += [repr(idtype)] * (idtype != "int32") + ["sorted=False"] * (not is_sorted)
+            kind = f"{'sparse' if indices else 'dense'}_{'variable' if indptr else 'fixed'}"
+            lines.append(_parse(f"{name} = {self.prefix}.{kind}({', '.join(map(str, arguments))})"))
+        for name in getattr(self.tables.get("searched"), "elts", ()):
+            lines.append(_parse(f"{self.prefix}.assume_sorted({name.value})"))
+        return lines
+
+    def parameters(self, func: ast.FunctionDef, sizes: list[ast.stmt]) -> list[ast.stmt]:
+        """Turns matched parameters back into handles, and returns the statements that match them."""
+        lines = []
+        known = {arg.arg for arg in func.args.args}
+        known |= {n.id for stmt in sizes for n in ast.walk(stmt) if isinstance(n, ast.Name)}
+        for arg in func.args.args:
+            name, buffer = arg.arg, arg.annotation
+            if not isinstance(buffer, ast.Call) or getattr(buffer.func, "attr", "") != "Buffer":
+                continue
+            if name not in self.handles:
+                _quote_sizes(buffer)
+                continue
+            sizes += self._unquote_sizes(buffer, known)
+            handle = self.handles[name]
+            arg.arg, arg.annotation = handle, _parse(f"{self.prefix}.handle").value
+            if name in self.buffers:
+                call = f"match_sparse_buffer({handle}, {self._arguments(name, buffer)})"
+            else:
+                rest = ", ".join(map(ast.unparse, [*buffer.args, *buffer.keywords]))
+                call = f"match_buffer({handle}, {rest})"
+            lines.append(_parse(f"{name} = {self.prefix}.{call}"))
+        return lines
+
+    def _unquote_sizes(self, buffer: ast.Call, known: set[str]) -> list[ast.stmt]:
+        """TVM quotes a size where a signature first mentions it, which also declares it."""
+        shape: Any = buffer.args[0]
+        shape.elts = [
+            _parse(size.value).value if isinstance(getattr(size, "value", 0), str) else size
+            for size in shape.elts
+        ]
+        names = [n.id for n in ast.walk(shape) if isinstance(n, ast.Name) and n.id != self.prefix]
+        new = [name for name in dict.fromkeys(names) if name not in known]
+        known.update(new)
+        return [_parse(f"{name} = {self.prefix}.int32()") for name in new]
+
+    def temporary(self, stmt: Any) -> ast.stmt:
+        name = stmt.targets[0].id
+        if name not in self.buffers:
+            return stmt
+        arguments = self._arguments(name, stmt.value)
+        return _parse(f"{name} = {self.prefix}.alloc_sparse_buffer({arguments})")
+
+    def _arguments(self, name: str, stock: ast.Call) -> str:
+        axes, extra, *default = self.buffers[name]
+        over = ast.Tuple([ast.Name(axis.value) for axis in axes.elts])
+        dtype = stock.args[1] if len(stock.args) > 1 else ast.Constant("float32")
+        arguments = [ast.unparse(over), ast.unparse(dtype)]
+        arguments += [ast.unparse(word) for word in stock.keywords if word.arg == "scope"]
+        if ast.unparse(extra) != "0":
+            arguments.append(f"extra_storage={ast.unparse(extra)}")
+        arguments += [f"default_value={ast.unparse(value)}" for value in default]
+        return ", ".join(arguments)
+
+    def domains(self) -> list[ast.stmt]:
+        return [
+            _parse(
+                f"{self.prefix}.assume_buffer_domain({name.value}, {ast.unparse(ast.List(ends))})"
+            )
+            for name, *ends in self._rows("domains")
+        ]
+
+
+def _quote_sizes(buffer: ast.Call) -> None:
+    """A size may have been declared by a parameter that is now a handle; quoting redeclares it."""
+    shape: Any = buffer.args[0]
+    shape.elts = [
+        ast.Constant(ast.unparse(size))
+        if any(isinstance(n, ast.Name) for n in ast.walk(size)) and not isinstance(size, ast.Call)
+        else size
+        for size in shape.elts
+    ]
+
+
+class _Iterations(ast.NodeTransformer):
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+
+    def visit_With(self, node: ast.With) -> ast.With:
+        self.generic_visit(node)
+        annotations = _annotations(node) if _callee(node) == "sblock" else {}
+        if ITERATION_KEY not in annotations:
+            return node
+        rows = ast.literal_eval(annotations.pop(ITERATION_KEY))
+        variables: list[Any] = node.body[: len(rows)]
+        letters = "".join("R" if _callee(stmt) == "reduce" else "S" for stmt in variables)
+        names = ", ".join(stmt.targets[0].id for stmt in variables)
+        label = node.items[0].context_expr.args[0].value  # type: ignore[attr-defined]
+        arguments = f"[{self._axes(rows)}], {letters!r}" + (f", {label!r}" if label else "")
+        restored = _parse(f"with {self.prefix}.sp_iter({arguments}) as [{names}]: pass")
+        signature = ("reads", "writes", "sblock_attr")
+        restored.body = [stmt for stmt in node.body[len(rows) :] if _callee(stmt) not in signature]
+        if annotations:
+            attrs = ast.Dict([ast.Constant(key) for key in annotations], list(annotations.values()))
+            restored.body.insert(0, _parse(f"{self.prefix}.sp_iter_attr({ast.unparse(attrs)})"))
+        return restored
+
+    def _axes(self, rows: list[list[Any]]) -> str:
+        groups: list[list[str]] = []
+        for axis, fused, attached in rows:
+            if not fused:
+                groups.append([])
+            groups[-1].append(f"{self.prefix}.attach({axis}, {attached})" if attached else axis)
+        return ", ".join(
+            group[0] if len(group) == 1 else f"{self.prefix}.fuse({', '.join(group)})"
+            for group in groups
+        )
+
+
+def _format(tree: ast.AST) -> str:
+    lines = _double_quoted(ast.unparse(ast.fix_missing_locations(tree))).splitlines()
+    tidy: list[str] = []
+    for line in lines:
+        if line.lstrip().startswith("def ") and len(line) > _WIDTH:
+            tidy += _wrap_signature(line)
+        elif line or not tidy[-1].startswith("class "):
+            tidy.append(line)
+    return "\n".join(tidy)
+
+
+def _double_quoted(text: str) -> str:
+    lines = [list(line) for line in text.split("\n")]
+    for token in tokenize.generate_tokens(io.StringIO(text).readline):
+        if token.type == tokenize.STRING and token.string[0] == "'" and '"' not in token.string:
+            line = lines[token.start[0] - 1]
+            line[token.start[1]] = line[token.end[1] - 1] = '"'
+    return "\n".join(map("".join, lines))
+
+
+def _wrap_signature(line: str) -> list[str]:
+    indent, source = line[: len(line) - len(line.lstrip())], f"{line.lstrip()} pass"
+    func = _parse(source)
+    rows = [""]
+    for arg in func.args.args:
+        text = f"{ast.get_source_segment(source, arg)},"
+        if rows[-1] and len(indent) + len(rows[-1]) + len(text) + 4 > _WIDTH:
+            rows.append("")
+        rows[-1] += f" {text}"
+    returns = f" -> {ast.unparse(func.returns)}" if func.returns else ""
+    return [
+        f"{indent}def {func.name}(",
+        *(f"{indent}   {row}" for row in rows),
+        f"{indent}){returns}:",
+    ]

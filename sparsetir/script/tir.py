@@ -1,0 +1,62 @@
+"""The ``T`` namespace: the sparse constructs, the 2023 spellings, and all of stock TVMScript."""
+
+from typing import Any
+
+from tvm.script import tirx as _stock
+
+from sparsetir.script.constructs import (
+    alloc_sparse_buffer,
+    assume_buffer_domain,
+    assume_sorted,
+    attach,
+    dense_fixed,
+    dense_variable,
+    fuse,
+    init,
+    match_buffer,
+    match_sparse_buffer,
+    sp_iter,
+    sp_iter_attr,
+    sparse_fixed,
+    sparse_variable,
+)
+from sparsetir.script.legacy import Buffer, alloc_buffer, block, block_attr, func_attr, var
+from sparsetir.script.legacy import forward as _forward
+from sparsetir.script.parser import prim_func
+
+iter = sp_iter
+iter_attr = sp_iter_attr
+
+__all__ = [
+    "Buffer",
+    "alloc_buffer",
+    "alloc_sparse_buffer",
+    "assume_buffer_domain",
+    "assume_sorted",
+    "attach",
+    "block",
+    "block_attr",
+    "dense_fixed",
+    "dense_variable",
+    "func_attr",
+    "fuse",
+    "init",
+    "iter",
+    "iter_attr",
+    "match_buffer",
+    "match_sparse_buffer",
+    "prim_func",
+    "sp_iter",
+    "sp_iter_attr",
+    "sparse_fixed",
+    "sparse_variable",
+    "var",
+]
+
+
+def __getattr__(name: str) -> Any:
+    return _forward(name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *dir(_stock)})
