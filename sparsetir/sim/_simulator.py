@@ -1,0 +1,49 @@
+"""A CUDA file, loaded for simulation."""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+
+from sparsetir.errors import SimulationError, ToolchainError
+from sparsetir.sim._abi import pack_arguments, pack_regions
+from sparsetir.sim._compile import compile_source
+from sparsetir.sim._region import Region
+
+# The engine keeps its state in globals, which every simulator shares.
+_ENGINE_LOCK = threading.Lock()
+
+
+class Simulator:
+    """Compiles a CUDA file whose host launcher is the tvm_ffi function ``run``."""
+
+    def __init__(self, source: str) -> None:
+        path = compile_source(source)
+        try:
+            # The library's constructor calls into the engine.
+            with _ENGINE_LOCK:
+                library = ctypes.CDLL(str(path))
+            self._launcher = library["__tvm_ffi_run"]
+        except (OSError, AttributeError) as error:
+            raise ToolchainError(f"the simulator could not load the source: {error}") from error
+        self._kernels = library["sim_kernels"]
+        self._run = library["sim_run"]
+        self._run.restype = ctypes.c_char_p
+
+    def run(self, args: Sequence[int | float], regions: Sequence[Region]) -> None:
+        """Calls ``run(*args)``, whose kernels may reach only ``regions``.
+
+        A fault raises ``SimulationError`` and leaves every region as it was.
+        """
+        packed_args = pack_arguments(args)
+        packed_regions = pack_regions(regions)
+        with _ENGINE_LOCK:
+            fault = self._run(
+                self._launcher,
+                self._kernels,
+                packed_args,
+                len(args),
+                packed_regions,
+                ctypes.c_size_t(len(regions)),
+            )
+        if fault is not None:
+            raise SimulationError(fault.decode(errors="replace"))

@@ -1,0 +1,82 @@
+#include "access.h"
+
+#include <cstring>
+
+#include "globals.h"
+#include "reports.h"
+
+namespace sim {
+namespace {
+
+inline bool reads_memory(Access access) {
+  return access == Access::kRead || access == Access::kAtomic;
+}
+
+// Whether a region that holds the address has the property.
+inline bool region_is(bool Region::*property, const Buffer& buffer, Size address) {
+  for (const Region& region : buffer.regions)
+    if (region.*property && address - region.address < region.nbytes) return true;
+  return false;
+}
+
+inline void check_local(const Buffer& buffer, Size address, Size size, Access access) {
+  char* written = buffer.written_flags(address);
+  for (Size i = 0; i < size; ++i) {
+    if (reads_memory(access) && !written[i]) report_uninitialized(buffer, address + i);
+    written[i] = true;
+  }
+}
+
+// For global and shared memory. The piece is aligned to its size, so it lies in one page.
+inline void check_piece(Buffer& buffer, Size address, Size size, Access access) {
+  bool global = buffer.space == Space::kGlobal;
+  Size offset = address - buffer.base, last = address + size - 1;
+  Page* page = buffer.shadow.find(offset);
+  if (!page) {
+    page = buffer.shadow.add(offset);
+    if (global) copy_page_in(buffer, *page);
+  }
+  const Region& first = buffer.regions[0];
+  // What nobody may write cannot race, and needs no history.
+  if (access == Access::kRead && !first.writable && first.initialized && buffer.regions.size() == 1)
+    return;
+  if (access != Access::kRead && !(region_is(&Region::writable, buffer, address) &&
+                                   region_is(&Region::writable, buffer, last)))
+    report_read_only(buffer, address, access);
+
+  History* cell = page->cells_at(offset, size);
+  for (Size byte = address; byte <= last; byte += page->cell_bytes(), ++cell) {
+    bool written = cell->written_since(global ? 1 : grid.block_start);
+    if (auto conflict = cell->record(access, global ? grid.launch_start : grid.block_start))
+      report_race(buffer, byte, access, *conflict);
+    if (reads_memory(access) && !written && !region_is(&Region::initialized, buffer, byte))
+      report_uninitialized(buffer, byte);
+  }
+}
+
+void check_in_buffer(Buffer& buffer, Size address, Size size, Size alignment, Access access) {
+  Size offset = address - buffer.own_start();
+  if (offset >= buffer.nbytes || size > buffer.nbytes - offset)
+    report_out_of_bounds(address, size, access);
+  if (address & (alignment - 1)) report_misaligned(buffer, address, size, alignment, access);
+  if (buffer.space == Space::kLocal) return check_local(buffer, address, size, access);
+  for (Size piece = address; piece < address + size; piece += alignment)
+    check_piece(buffer, piece, alignment, access);
+}
+
+}  // namespace
+
+inline void check_access(Size address, Size size, Size alignment, Access access) {
+  if (!grid.current) {
+    if (const Buffer* buffer = mirror_of(address))
+      report_host_access(*buffer, address - buffer->host_start + buffer->start, access);
+  } else if (Buffer* buffer = memory.near(address)) {
+    check_in_buffer(*buffer, address, size, alignment, access);
+  } else if (!Fiber::holds(grid.current->stack, address)) {
+    // A kernel's arguments are copied from the launcher's stack.
+    if (access != Access::kRead || !Fiber::holds(Fiber::kLauncher, address))
+      report_out_of_bounds(address, size, access);
+  }
+}
+
+}  // namespace sim

@@ -1,0 +1,11 @@
+// The one gate that every load, store and atomic passes before it happens.
+#pragma once
+
+#include "../include/abi.h"
+
+namespace sim {
+
+// Returns only if the access is sound. `alignment` is a power of two that divides `size`.
+void check_access(Size address, Size size, Size alignment, Access access);
+
+}  // namespace sim

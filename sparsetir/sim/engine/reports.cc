@@ -1,0 +1,80 @@
+#include "reports.h"
+
+#include "block.h"
+#include "fault.h"
+
+namespace sim {
+namespace {
+
+const char* name_of(Access access) {
+  return access == Access::kRead ? "read" : access == Access::kWrite ? "write" : "atomic update";
+}
+
+// Of overlapping regions, the one that holds the address, or else the nearest.
+const Region& region_at(const Buffer& buffer, Size address) {
+  const Region* nearest = &buffer.regions[0];
+  for (const Region& region : buffer.regions) {
+    if (address - region.address < region.nbytes) return region;
+    if (long(address - buffer.start) > 0 &&
+        region.address + region.nbytes > nearest->address + nearest->nbytes)
+      nearest = &region;
+  }
+  return *nearest;
+}
+
+// "shared S[3]"
+std::string describe_element(const Buffer& buffer, Size address) {
+  const Region& region = region_at(buffer, address);
+  bool local = buffer.space == Space::kLocal;
+  long offset = address - (local ? buffer.own_start() : region.address), size = region.itemsize;
+  const char* space = local ? "local" : buffer.space == Space::kGlobal ? "global" : "shared";
+  return format("%s %s[%ld]", space, region.name, offset / size - (offset % size < 0));
+}
+
+}  // namespace
+
+void report_out_of_bounds(Size address, Size size, Access access) {
+  const Buffer* buffer = memory.origin_of_stray(address);
+  if (!buffer)
+    fail_here(format("out-of-bounds %s of address 0x%lx, which is far from every buffer",
+                     name_of(access), address));
+  const Region& region = region_at(*buffer, address);
+  std::string width = size == region.itemsize ? "" : format(" (%lu bytes)", size);
+  fail_here(format("out-of-bounds %s of %s%s: %s has %lu elements", name_of(access),
+                   describe_element(*buffer, address).c_str(), width.c_str(), region.name,
+                   region.nbytes / region.itemsize));
+}
+
+void report_misaligned(const Buffer& buffer, Size address, Size size, Size alignment,
+                       Access access) {
+  fail_here(format("misaligned %s of %s: %lu bytes need an address that is a multiple of %lu, "
+                   "and this one is %lu past that",
+                   name_of(access), describe_element(buffer, address).c_str(), size, alignment,
+                   address % alignment));
+}
+
+void report_read_only(const Buffer& buffer, Size address, Access access) {
+  fail_here(format("%s of %s, which is read-only", name_of(access),
+                   describe_element(buffer, address).c_str()));
+}
+
+// If another thread writes the element before the next barrier, the race is the better report.
+void report_uninitialized(const Buffer& buffer, Size address) {
+  std::string problem = "uninitialised read of " + describe_element(buffer, address);
+  if (buffer.space == Space::kLocal) fail_here(problem);
+  fail_later(problem);
+}
+
+void report_race(const Buffer& buffer, Size address, Access access, Conflict earlier) {
+  fail(format("data race on %s\n  in kernel %s\n  %s by %s\n  %s by %s",
+              describe_element(buffer, address).c_str(), grid.kernel->name,
+              name_of(earlier.access), describe_thread(earlier.thread, earlier.time).c_str(),
+              name_of(access), describe_thread(grid.current->id, grid.now).c_str()));
+}
+
+void report_host_access(const Buffer& buffer, Size address, Access access) {
+  fail_here(format("%s of %s, which only a kernel can reach", name_of(access),
+                   describe_element(buffer, address).c_str()));
+}
+
+}  // namespace sim

@@ -1,0 +1,14 @@
+// Operations among the lanes of a warp.
+#pragma once
+
+#include "grid.h"
+
+namespace sim {
+
+// Wakes one group of lanes that wait in __activemask, if any do. No other lane may be runnable.
+void answer_active_mask(Thread* lanes, int count);
+
+// Reports the lane that `thread` waits for in vain.
+[[noreturn]] void fail_stuck_warp(Thread& thread);
+
+}  // namespace sim

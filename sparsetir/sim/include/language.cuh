@@ -1,0 +1,54 @@
+// CUDA's keywords, the standard integer types, and reinterpretation of bits.
+#pragma once
+
+#include "abi.h"
+
+#define __CUDA_ARCH__ 800
+#define __CUDACC_VER_MAJOR__ 13
+#define __CUDACC_VER_MINOR__ 0
+
+#define __global__
+#define __device__
+#define __host__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+#define __align__(n) __attribute__((aligned(n)))
+#define NULL __null
+
+// For a function that tells the engine of its accesses itself, or that makes none.
+#define SIM_UNCHECKED inline __attribute__((no_sanitize_thread, no_sanitize_coverage))
+
+using size_t = __SIZE_TYPE__;
+using int8_t = __INT8_TYPE__;
+using int16_t = __INT16_TYPE__;
+using int32_t = __INT32_TYPE__;
+using int64_t = __INT64_TYPE__;
+using uint8_t = __UINT8_TYPE__;
+using uint16_t = __UINT16_TYPE__;
+using uint32_t = __UINT32_TYPE__;
+using uint64_t = __UINT64_TYPE__;
+using uintptr_t = __UINTPTR_TYPE__;
+
+namespace sim {
+
+template <class To, class From>
+SIM_UNCHECKED To bit_cast(const From& from) {
+  To to{};
+  __builtin_memcpy(&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
+  return to;
+}
+
+}  // namespace sim
+
+#define __float_as_int(x) sim::bit_cast<int, float>(x)
+#define __float_as_uint(x) sim::bit_cast<unsigned, float>(x)
+#define __int_as_float(x) sim::bit_cast<float, int>(x)
+#define __uint_as_float(x) sim::bit_cast<float, unsigned>(x)
+#define __double_as_longlong(x) sim::bit_cast<long long, double>(x)
+#define __longlong_as_double(x) sim::bit_cast<double, long long>(x)
+
+template <class T>
+T __ldg(const T* address) {
+  return *address;
+}
