@@ -44,6 +44,12 @@ class SparseBuffer:
         return f"SparseBuffer({self.name}: ({axes}), {self.dtype})"
 
 
+def index_space(axes: tuple[Axis, ...], extra_storage: Expr) -> list[Expr]:
+    """The shape of a sparse buffer's TVM buffer. Schedules take it as a bound on positions."""
+    *outer, last = (axis.max_extent for axis in axes)
+    return [*outer, last + extra_storage]
+
+
 class Layout:
     """Row-major storage over some axes, with each variable axis absorbing its ancestors.
 

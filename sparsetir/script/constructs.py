@@ -13,7 +13,7 @@ from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Var
 from sparsetir.errors import ProgramError
 from sparsetir.ir import Axis, SparseBuffer, SpIterVar
-from sparsetir.ir.buffer import Layout
+from sparsetir.ir.buffer import Layout, index_space
 from sparsetir.ir.iteration import ITERATION_KEY, check_order, describe_vars
 from sparsetir.script import state
 from sparsetir.script.state import DeclaredAxis, Scope
@@ -139,8 +139,9 @@ def match_sparse_buffer(
     if param.name in declarations.handles.values():
         raise ProgramError(f"parameter {param.name} is matched twice")
     over = _buffer_axes(axes)
-    data = match_buffer(param, [axis.length for axis in over], dtype)
-    return _record(data, over, extra_storage, default_value)
+    extra = _size(extra_storage, "extra_storage")
+    data = match_buffer(param, index_space(over, extra), dtype)
+    return _record(data, over, extra, default_value)
 
 
 def alloc_sparse_buffer(
@@ -154,9 +155,10 @@ def alloc_sparse_buffer(
     over, place = _buffer_axes(axes), state.current().scope
     if place.kind not in ("function", "iteration", "block"):
         raise ProgramError("a temporary must be declared directly in a function or an iteration")
-    data = stock.sblock_alloc_buffer([axis.length for axis in over], dtype, scope=scope)
+    extra = _size(extra_storage, "extra_storage")
+    data = stock.sblock_alloc_buffer(index_space(over, extra), dtype, scope=scope)
     if place.kind == "function":
-        return _record(data, over, extra_storage, default_value)
+        return _record(data, over, extra, default_value)
     if any(axis.parent for axis in over) or default_value is not None or extra_storage != 0:
         raise ProgramError(
             "a temporary inside an iteration takes only dense_fixed axes, a dtype and a scope; "
@@ -169,7 +171,7 @@ def _buffer_axes(axes: Any) -> tuple[Axis, ...]:
     return Layout(tuple(map(_axis, _listed(axes)))).axes
 
 
-def _record(data: Var, axes: tuple[Axis, ...], extra_storage: Size, default: Any) -> Var:
+def _record(data: Var, axes: tuple[Axis, ...], extra: Expr, default: Any) -> Var:
     dtype = nodes.dtype_of(data)
     if isinstance(default, numbers.Real):
         default = tirx.const(float(default) if "float" in dtype else int(float(default)), dtype)
@@ -177,7 +179,6 @@ def _record(data: Var, axes: tuple[Axis, ...], extra_storage: Size, default: Any
         if not nodes.is_scalar(default) or rewrite.read_buffers(default):
             raise ProgramError(f"default_value must be a number or a parameter, not {default}")
         default = nodes.cast(default, dtype)
-    extra = _size(extra_storage, "extra_storage")
     state.current().buffers[data] = SparseBuffer(data, axes, extra, default)
     return data
 

@@ -20,9 +20,9 @@ class Region:
     initialized: bool = True
 
     def __post_init__(self) -> None:
-        if self.address < 0 or self.nbytes < 0 or self.itemsize < 1:
-            raise InputError(
-                f"{self}: the address and size must not be negative, and itemsize must be positive"
-            )
+        if not 0 <= self.address <= self.address + self.nbytes < 2**63:
+            raise InputError(f"{self}: the address or the size is negative or too large")
+        if self.itemsize < 1:
+            raise InputError(f"{self}: itemsize must be positive")
         if self.nbytes and not self.address:
             raise InputError(f"{self}: only an empty region can be at address 0")

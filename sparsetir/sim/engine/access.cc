@@ -1,6 +1,6 @@
 #include "access.h"
 
-#include <cstring>
+#include <utility>
 
 #include "globals.h"
 #include "reports.h"
@@ -9,7 +9,7 @@ namespace sim {
 namespace {
 
 inline bool reads_memory(Access access) {
-  return access == Access::kRead || access == Access::kAtomic;
+  return access != Access::kWrite && access != Access::kAtomicExchange;
 }
 
 // Whether a region that holds the address has the property.
@@ -27,7 +27,37 @@ inline void check_local(const Buffer& buffer, Size address, Size size, Access ac
   }
 }
 
-// For global and shared memory. The piece is aligned to its size, so it lies in one page.
+// An access to global or shared memory. It is aligned to its size, so it lies in one page.
+struct Piece {
+  Buffer* buffer;
+  Page* page;
+  Size address, size;
+
+  History* cells() const { return page->cells_at(address - buffer->base, size); }
+};
+
+inline void check_races(const Piece& piece, Access access) {
+  Time since = piece.buffer->space == Space::kGlobal ? grid.launch_start : grid.block_start;
+  History* cell = piece.cells();
+  for (Size byte = 0; byte < piece.size; byte += piece.page->cell_bytes(), ++cell)
+    if (auto conflict = cell->record(access, since))
+      report_race(*piece.buffer, piece.address + byte, access, *conflict);
+}
+
+inline void check_initialized(const Piece& piece) {
+  Time since = piece.buffer->space == Space::kGlobal ? 1 : grid.block_start;
+  History* cell = piece.cells();
+  for (Size byte = 0; byte < piece.size; byte += piece.page->cell_bytes(), ++cell) {
+    Size address = piece.address + byte;
+    if (!cell->written_since(since) && !region_is(&Region::initialized, *piece.buffer, address))
+      report_uninitialized(*piece.buffer, address);
+  }
+}
+
+// A plain read that only seeds an atomicCAS does not race with other atomics. So the running
+// thread's last read is not checked for races until its next access is known.
+Piece last_read;
+
 inline void check_piece(Buffer& buffer, Size address, Size size, Access access) {
   bool global = buffer.space == Space::kGlobal;
   Size offset = address - buffer.base, last = address + size - 1;
@@ -44,14 +74,14 @@ inline void check_piece(Buffer& buffer, Size address, Size size, Access access) 
                                    region_is(&Region::writable, buffer, last)))
     report_read_only(buffer, address, access);
 
-  History* cell = page->cells_at(offset, size);
-  for (Size byte = address; byte <= last; byte += page->cell_bytes(), ++cell) {
-    bool written = cell->written_since(global ? 1 : grid.block_start);
-    if (auto conflict = cell->record(access, global ? grid.launch_start : grid.block_start))
-      report_race(buffer, byte, access, *conflict);
-    if (reads_memory(access) && !written && !region_is(&Region::initialized, buffer, byte))
-      report_uninitialized(buffer, byte);
-  }
+  bool seeded = access == Access::kCompareAndSwap && address == last_read.address &&
+                size == last_read.size;
+  if (seeded) forget_last_read();
+  settle_last_read();
+  Piece piece{&buffer, page, address, size};
+  if (access == Access::kRead) last_read = piece;
+  if (reads_memory(access)) check_initialized(piece);
+  if (access != Access::kRead) check_races(piece, access);
 }
 
 void check_in_buffer(Buffer& buffer, Size address, Size size, Size alignment, Access access) {
@@ -65,6 +95,12 @@ void check_in_buffer(Buffer& buffer, Size address, Size size, Size alignment, Ac
 }
 
 }  // namespace
+
+inline void forget_last_read() { last_read = {}; }
+
+inline void settle_last_read() {
+  if (last_read.buffer) check_races(std::exchange(last_read, {}), Access::kRead);
+}
 
 inline void check_access(Size address, Size size, Size alignment, Access access) {
   if (!grid.current) {

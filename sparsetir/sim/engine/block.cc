@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "access.h"
 #include "fault.h"
+#include "signals.h"
 #include "warp.h"
 
 namespace sim {
@@ -56,7 +58,8 @@ void run_warp(Thread* lanes, int count) {
       scheduler.runnable_lanes &= ~(1u << lane);
       resume(lanes[lane]);
     }
-    answer_active_mask(lanes, count);
+    complete_warp_ops(lanes, count);
+    if (!scheduler.runnable_lanes) answer_active_mask(lanes, count);
   } while (scheduler.runnable_lanes);
 }
 
@@ -101,6 +104,7 @@ void run_block(void (*call)(void*), void* closure) {
 }
 
 void wait_as(Status status) {
+  settle_last_read();
   grid.current->status = status;
   sim_switch_context(&grid.current->context, scheduler.context);
 }
@@ -114,6 +118,7 @@ void fail_later(const std::string& problem) {
 }
 
 void count_step() {
+  if (interrupted.load(std::memory_order_relaxed)) fail("the run was interrupted");
   if (--scheduler.steps_left >= 0) return;
   if (grid.current && !scheduler.postponed_fault.empty()) fail(scheduler.postponed_fault);
   fail_here(format("endless loop: no end after %ld steps", kMaxSteps));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "access.h"
 #include "fault.h"
 
 namespace sim {
@@ -26,6 +27,8 @@ std::string locate(const std::string& problem, const Thread& thread) {
 }
 
 void fail_here(const std::string& problem) {
+  // If the last read raced, that is the likely cause.
+  settle_last_read();
   fail(grid.current ? locate(problem, *grid.current) : problem + "\n  in the host launcher");
 }
 

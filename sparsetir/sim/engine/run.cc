@@ -1,13 +1,12 @@
 // The engine's entry point. One run at a time: the caller holds a lock.
 
-#include <pthread.h>
-#include <signal.h>
-
+#include "access.h"
 #include "arrays.h"
 #include "block.h"
 #include "fault.h"
 #include "globals.h"
 #include "launch.h"
+#include "signals.h"
 
 namespace sim {
 namespace {
@@ -20,18 +19,8 @@ struct Run {
   int arg_count;
   const Region* regions;
   Size region_count;
-  pthread_t os_thread;
-  struct sigaction outer_handler;
   std::string fault;
 } run;
-
-// x86 traps on an integer division for which a GPU returns an unspecified value.
-void on_arithmetic_trap(int) {
-  if (pthread_equal(pthread_self(), run.os_thread))
-    fail_here("integer division by zero, or of the least integer by -1");
-  // Another OS thread's trap recurs, and goes where it would have gone.
-  sigaction(SIGFPE, &run.outer_handler, nullptr);
-}
 
 void run_launcher() {
   mirror_regions(run.regions, run.region_count);
@@ -54,18 +43,15 @@ void sim_launcher_error(const char* const* parts, int count) {
 // Returns the fault, which lasts until the next run, or null.
 extern "C" SIM_EXPORT const char* sim_run(Launcher launcher, const Kernel* kernels, void* args,
                                           int arg_count, const Region* regions, Size region_count) {
-  run = {launcher, args, arg_count, regions, region_count, pthread_self()};
+  run = {launcher, args, arg_count, regions, region_count};
   use_kernels(kernels);
-  struct sigaction handler = {};
-  handler.sa_handler = on_arithmetic_trap;
-  // The handler does not return, so the signal must not be left blocked.
-  handler.sa_flags = SA_NODEFER;
-  sigaction(SIGFPE, &handler, &run.outer_handler);
+  catch_signals();
   run.fault = catch_fault(run_launcher);
-  sigaction(SIGFPE, &run.outer_handler, nullptr);
+  release_signals();
   grid.current = nullptr;
   // Loading a library takes steps too, and must not fail.
   reset_steps();
+  forget_last_read();
   forget_arrays();
   memory.release_all();
   return run.fault.empty() ? nullptr : run.fault.c_str();

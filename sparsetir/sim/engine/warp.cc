@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "access.h"
 #include "block.h"
 #include "fault.h"
 
@@ -15,15 +16,21 @@ std::string describe_op(const Thread& thread) {
   return format("%s with mask 0x%08x at line %d", names[int(thread.op)], thread.mask, thread.line);
 }
 
-// A lane of the thread's mask that does not wait in the same operation, or -1. Lanes run from
-// low to high, so the search from the top ends at once for all but the last to arrive.
+// As CUDA defines it, nobody waits for a lane that has returned or that the block does not have.
+bool is_gone(Thread& thread, int lane) {
+  return thread.warp() * kWarpSize + lane >= grid.thread_count ||
+         thread.lanes()[lane].status == Status::kDone;
+}
+
+// A lane that the thread still waits for, or -1. Lanes run from low to high, so the search from
+// the top ends at once for all but the last to arrive.
 int absent_lane(Thread& thread) {
   for (uint32_t rest = thread.mask; rest;) {
     int lane = kWarpSize - 1 - __builtin_clz(rest);
     rest &= ~(1u << lane);
+    if (is_gone(thread, lane)) continue;
     const Thread& other = thread.lanes()[lane];
-    if (thread.warp() * kWarpSize + lane >= grid.thread_count ||
-        other.status != Status::kAtWarpOp || other.op != thread.op || other.mask != thread.mask)
+    if (other.status != Status::kAtWarpOp || other.op != thread.op || other.mask != thread.mask)
       return lane;
   }
   return -1;
@@ -47,19 +54,41 @@ void order_lanes(Thread* lanes, uint32_t mask) {
   }
 }
 
-// Waits for the lanes of the thread's mask. The last to arrive does the operation for all.
-void meet(Thread& thread) {
-  thread.status = Status::kAtWarpOp;
-  if (absent_lane(thread) >= 0) return wait_as(Status::kAtWarpOp);
+// A reduction by shifts reads past its lanes and drops what it gets. Should it use that after
+// all, these bits are a NaN in every float type.
+constexpr Size kUndefinedValue = ~Size(0);
+
+Size shuffled_value(Thread& thread, uint32_t members) {
+  int source = thread.source_lane;
+  if (members >> source & 1) return thread.lanes()[source].value;
+  if (thread.op == WarpOp::kShuffleUp || thread.op == WarpOp::kShuffleDown) return kUndefinedValue;
+  const char* state = thread.mask >> source & 1 ? "is not running" : "is outside the mask";
+  fail(locate(format("bad shuffle: %s reads lane %d, which %s", describe_op(thread).c_str(), source,
+                     state),
+              thread));
+}
+
+// Does the thread's operation for all of its lanes, unless one is yet to arrive.
+void try_to_complete(Thread& thread) {
+  if (absent_lane(thread) >= 0) return;
   Thread* lanes = thread.lanes();
-  if (thread.op == WarpOp::kSync) order_lanes(lanes, thread.mask);
-  for (uint32_t rest = thread.mask; rest; rest &= rest - 1) {
+  uint32_t members = 0;
+  for (uint32_t rest = thread.mask; rest; rest &= rest - 1)
+    if (!is_gone(thread, lowest_lane(rest))) members |= rest & -rest;
+  if (thread.op == WarpOp::kSync) order_lanes(lanes, members);
+  for (uint32_t rest = members; rest; rest &= rest - 1) {
     Thread& member = lanes[lowest_lane(rest)];
-    member.result = lanes[member.source_lane].value;
+    member.result = shuffled_value(member, members);
     member.status = Status::kRunning;
   }
-  wake_lanes(thread.mask);
-  wait_as(Status::kRunning);
+  wake_lanes(members);
+}
+
+void meet(Thread& thread) {
+  settle_last_read();
+  thread.status = Status::kAtWarpOp;
+  try_to_complete(thread);
+  wait_as(thread.status);
 }
 
 // As PTX defines shfl.sync: a source past the end of the lane's segment is the lane itself.
@@ -78,10 +107,18 @@ Thread& begin_op(WarpOp op, uint32_t mask, int line) {
   thread.mask = mask;
   thread.line = line;
   thread.source_lane = thread.lane();
+  if (!(mask >> thread.lane() & 1))
+    fail_here(format("bad mask: %s is called by lane %d, which is outside the mask",
+                     describe_op(thread).c_str(), thread.lane()));
   return thread;
 }
 
 }  // namespace
+
+void complete_warp_ops(Thread* lanes, int count) {
+  for (int lane = 0; lane < count; ++lane)
+    if (lanes[lane].status == Status::kAtWarpOp) try_to_complete(lanes[lane]);
+}
 
 // The earliest line goes first, so that lanes inside a branch catch up with those after it.
 void answer_active_mask(Thread* lanes, int count) {
@@ -100,16 +137,10 @@ void answer_active_mask(Thread* lanes, int count) {
 void fail_stuck_warp(Thread& thread) {
   int lane = absent_lane(thread);
   const Thread& other = thread.lanes()[lane];
-  std::string instead;
-  if (thread.warp() * kWarpSize + lane >= grid.thread_count)
-    instead = "is past the end of the block";
-  else if (other.status == Status::kDone)
-    instead = "has returned";
-  else if (other.status == Status::kAtBarrier)
-    instead = format("waits in __syncthreads at line %d", other.line);
-  else
-    instead = "waits in " + describe_op(other);
-  fail(locate(format("divergent warp: %s is not reached by lane %d, which %s",
+  std::string instead = other.status == Status::kAtBarrier
+                            ? format("__syncthreads at line %d", other.line)
+                            : describe_op(other);
+  fail(locate(format("divergent warp: %s is not reached by lane %d, which waits in %s",
                      describe_op(thread).c_str(), lane, instead.c_str()),
               thread));
 }
@@ -119,23 +150,15 @@ void fail_stuck_warp(Thread& thread) {
 using namespace sim;
 
 void sim_sync_warp(unsigned mask, int line) {
-  Thread& thread = begin_op(WarpOp::kSync, mask, line);
-  // A lane outside the mask gains no order, so whatever relies on it shows as a race.
-  if (mask >> thread.lane() & 1) meet(thread);
+  meet(begin_op(WarpOp::kSync, mask, line));
 }
 
 Size sim_shuffle(WarpOp op, int line, unsigned mask, Size value, int operand, int width) {
   Thread& thread = begin_op(op, mask, line);
-  auto refuse = [&](const char* reason, int number) {
-    fail_here("bad shuffle: " + describe_op(thread) + format(reason, number));
-  };
   if (width < 1 || width > kWarpSize || (width & (width - 1)))
-    refuse(" has width %d, which is not a power of two up to 32", width);
-  if (!(mask >> thread.lane() & 1))
-    refuse(" is called by lane %d, which is outside the mask", thread.lane());
+    fail_here(format("bad shuffle: %s has width %d, which is not a power of two up to 32",
+                     describe_op(thread).c_str(), width));
   thread.source_lane = source_lane(op, thread.lane(), operand, width);
-  if (!(mask >> thread.source_lane & 1))
-    refuse(" reads lane %d, which is outside the mask", thread.source_lane);
   thread.value = value;
   meet(thread);
   return thread.result;

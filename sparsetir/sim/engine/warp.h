@@ -5,6 +5,9 @@
 
 namespace sim {
 
+// Wakes the lanes that waited only for others that have since returned.
+void complete_warp_ops(Thread* lanes, int count);
+
 // Wakes one group of lanes that wait in __activemask, if any do. No other lane may be runnable.
 void answer_active_mask(Thread* lanes, int count);
 

@@ -11,7 +11,7 @@ struct Index3 {
   unsigned x, y, z;
 };
 
-enum class Access { kRead, kWrite, kAtomic, kAtomicExchange };
+enum class Access { kRead, kWrite, kAtomic, kAtomicExchange, kCompareAndSwap };
 enum class Space { kGlobal, kShared, kDynamicShared, kLocal };
 enum class WarpOp { kSync, kShuffle, kShuffleUp, kShuffleDown, kShuffleXor };
 

@@ -39,7 +39,7 @@ SIM_ATOMIC(atomicExch, kAtomicExchange, value)
 template <class T>
 SIM_UNCHECKED T atomicCAS(T* address, typename sim::Operand<T>::Type expected,
                           typename sim::Operand<T>::Type value) {
-  T old = sim::begin_atomic(address, sim::Access::kAtomic);
+  T old = sim::begin_atomic(address, sim::Access::kCompareAndSwap);
   if (old == expected) sim::end_atomic(address, value);
   return old;
 }

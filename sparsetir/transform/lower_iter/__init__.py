@@ -1,0 +1,24 @@
+"""Stage I to stage II: sparse iterations become loops, and coordinates become positions."""
+
+from sparsetir.ir.program import Program, Stage
+from sparsetir.transform.inits import separate_inits
+
+from sparsetir._tvm import nodes
+from sparsetir.transform.lower_iter.loops import IterationLowering
+from sparsetir.transform.lower_iter.structure import with_index_buffers
+
+
+def lower_iterations(program: Program) -> Program:
+    program.require("lower_sparse_iter", Stage.I)
+    program = with_index_buffers(separate_inits(program))
+    lowering = IterationLowering(program)
+    body = lowering.visit(program.body)
+    rows = lowering.rows
+    return program.update(
+        stage=Stage.II,
+        body=nodes.sequence([*rows.blocks(), body]),
+        allocs=(*program.allocs, *(buffer.data for buffer in rows.buffers.values())),
+        buffers={**program.buffers, **{buffer.data: buffer for buffer in rows.buffers.values()}},
+        searched=frozenset(lowering.searched),
+        domains={**program.domains, **rows.domains()},
+    )

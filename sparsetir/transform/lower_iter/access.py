@@ -1,0 +1,239 @@
+"""Rewrites loads and stores from coordinates to positions."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import tirx
+
+from sparsetir._tvm import nodes, rewrite
+from sparsetir._tvm.nodes import Expr, Load, Stmt, Var
+from sparsetir._tvm.prover import Facts
+from sparsetir.ir import Axis, SparseBuffer
+from sparsetir.ir.program import Program
+from sparsetir.transform.lower_iter.places import Place, path_of
+from sparsetir.transform.lower_iter.row_search import bisect, scalar
+from sparsetir.transform.lower_iter.structure import Structure
+
+
+@dataclass
+class _Element:
+    """An element's positions. It exists if the conditions hold, tested in order."""
+
+    positions: list[Expr] = field(default_factory=list)
+    conditions: list[Expr] = field(default_factory=list)
+
+
+class AccessLowering(rewrite.Rewriter):
+    """A search becomes statements before the one that needs it."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.structure = program, Structure(program)
+        self.places: dict[Var, Place] = {}
+        self.facts = Facts()
+        self.searched = set(program.searched)
+        self.written = rewrite.written_buffers(program.body)
+        self._searches: list[Stmt] = []
+        self._found: list[tuple[Place, Expr, list[Expr]]] = []
+        self._branch: list[Expr] = []
+
+    @contextlib.contextmanager
+    def knowing(self, facts: Facts) -> Iterator[None]:
+        outer, self.facts = self.facts, facts
+        yield
+        self.facts = outer
+
+    def visit(self, node: Any) -> Any:
+        if not isinstance(node, Stmt) or isinstance(node, nodes.Block):
+            return super().visit(node)
+        outer = self._searches, self._found
+        self._searches, self._found = [], []
+        lowered = super().visit(node)
+        lowered = nodes.sequence([*self._searches, lowered])
+        self._searches, self._found = outer
+        return lowered
+
+    def visit_Var(self, var: Var) -> Expr:
+        if var not in self.places:
+            return var
+        return nodes.cast(self.places[var].coordinate(self.structure), nodes.dtype_of(var))
+
+    def visit_For(self, loop: Stmt) -> Stmt:
+        is_plain = nodes.as_int(loop.min) == 0 and not rewrite.read_buffers(loop.extent)
+        with self.knowing(self.facts.within(loop.loop_var, loop.extent) if is_plain else self.facts):
+            return self.rebuild(loop)
+
+    def visit_While(self, loop: Stmt) -> Stmt:
+        condition = self.visit(loop.condition)
+        again = [stmt for stmt in self._searches if not isinstance(stmt, tirx.AllocBuffer)]
+        return tirx.While(condition, nodes.sequence([self.visit(loop.body), *again]))
+
+    def visit_IfThenElse(self, branch: Stmt) -> Stmt:
+        condition = self.visit(branch.condition)
+        is_stable = not rewrite.read_buffers(branch.condition)
+        with self.knowing(self.facts.given(branch.condition) if is_stable else self.facts):
+            then = self.visit(branch.then_case)
+        return nodes.guarded([condition], then, branch.else_case and self.visit(branch.else_case))
+
+    def _under(self, condition: Expr, value: Expr) -> Expr:
+        """Lowers a value that is evaluated only where ``condition`` holds."""
+        found = list(self._found)
+        self._branch.append(condition)
+        lowered = self.visit(value)
+        self._branch.pop()
+        self._found = found
+        return lowered
+
+    def visit_Call(self, call: Expr) -> Expr:
+        if not nodes.is_call(call, "if_then_else"):
+            return self.rebuild(call)
+        condition = self.visit(call.args[0])
+        then = self._under(condition, call.args[1])
+        return tirx.if_then_else(condition, then, self._under(tirx.Not(condition), call.args[2]))
+
+    def visit_And(self, both: Expr) -> Expr:
+        first = self.visit(both.a)
+        return tirx.all(first, self._under(first, both.b))
+
+    def visit_Or(self, either: Expr) -> Expr:
+        first = self.visit(either.a)
+        return tirx.any(first, self._under(tirx.Not(first), either.b))
+
+    def visit_Let(self, let: Expr) -> Expr:
+        return self.visit(rewrite.substitute(let.body, {let.var: let.value}))
+
+    def visit_TensorLoad(self, load: Expr) -> Expr:
+        element = self._locate(load.source, load.indices)
+        sparse = self.program.buffers.get(load.source)
+        default = sparse.default_value if sparse else None
+        if default is None:
+            default = tirx.const(0, nodes.dtype_of(load.source))
+        return nodes.select(element.conditions, nodes.load(load.source, element.positions), default)
+
+    def visit_BufferStore(self, store: Stmt) -> Stmt:
+        element = self._locate(store.buffer, store.indices)
+
+        # Where the store happens its own element exists, and an update should look like one.
+        def unguarded(call: Expr) -> Expr:
+            is_guard = nodes.is_call(call, "if_then_else") and nodes.same(call.args[0], condition)
+            return call.args[1] if is_guard else call
+
+        condition = nodes.all_of(element.conditions)
+        value = self.visit(store.value)
+        if element.conditions:
+            value = rewrite.transform(value, nodes.Call, unguarded)
+        return nodes.guarded([condition], nodes.store(store.buffer, element.positions, value))
+
+    def _locate(self, buffer: Var, indices: Sequence[Expr]) -> _Element:
+        if (sparse := self.program.buffers.get(buffer)) is not None:
+            return self._locate_sparse(sparse, indices)
+        element = _Element([self._coordinate(index) for index in indices])
+        if self.places:
+            bounds = zip(indices, element.positions, nodes.shape_of(buffer), strict=True)
+            element.conditions = [c for bound in bounds for c in self._in_range(*bound)]
+        return element
+
+    def _coordinate(self, index: Expr) -> Expr:
+        return nodes.cast(self.visit(index), nodes.wider(nodes.dtype_of(index)))
+
+    def _in_range(self, index: Expr, lowered: Expr, size: Expr) -> list[Expr]:
+        """The parts of ``0 <= index < size`` that cannot be proved."""
+        extent = self.facts.extent(index)
+        if extent is not None and nodes.same_index(extent, size):
+            return []
+        least, greatest = self._declared_domain(lowered) or (index, index)
+        claims = [(least >= 0, lowered >= 0), (greatest < size, lowered < size)]
+        return [test for claim, test in claims if not self.facts.proves(claim)]
+
+    def _declared_domain(self, lowered: Expr) -> tuple[Expr, Expr] | None:
+        """The bounds that calls check on the values of a parameter."""
+        load = lowered.value if isinstance(lowered, tirx.Cast) else lowered
+        if not isinstance(load, Load) or load.source in self.written:
+            return None
+        is_parameter = any(map(load.source.same_as, self.program.params))
+        return self.program.domains.get(load.source.name) if is_parameter else None
+
+    def _locate_sparse(self, buffer: SparseBuffer, indices: Sequence[Expr]) -> _Element:
+        layout = buffer._layout
+        places: list[Place] = []
+        conditions: list[list[Expr]] = []
+        for dim, index in enumerate(indices):
+            axis, parent_dim = buffer.axes[dim], layout.parents[dim]
+            parent = None if parent_dim is None else places[parent_dim]
+            own = self.places.get(index) if isinstance(index, Var) else None
+            conditions.append([])
+            if own and own.axis is axis and dim not in layout.rows and _same(own.parent, parent):
+                places.append(own)
+                for ancestor in layout.chain(dim):
+                    conditions[ancestor] = []
+                continue
+            coordinate = self._coordinate(index)
+            if axis.is_sparse:
+                before = [c for ancestor in layout.chain(dim) for c in conditions[ancestor]]
+                place, conditions[dim] = self._search(axis, parent, coordinate, before)
+            else:
+                place = Place(axis, parent, coordinate)
+                size = self._dense_size(buffer, dim, parent)
+                conditions[dim] = self._in_range(index, coordinate, size)
+            places.append(place)
+        return _Element(_positions(buffer, places), [c for tests in conditions for c in tests])
+
+    def _dense_size(self, buffer: SparseBuffer, dim: int, parent: Place | None) -> Expr:
+        size = self.structure.extent(buffer.axes[dim], path_of(parent))
+        if (row_dim := buffer._layout.rows.get(dim)) is not None:
+            return size // tirx.max(self.structure.extent(buffer.axes[row_dim], path_of(parent)), 1)
+        return size + buffer.extra_storage if len(buffer.axes) == 1 else size
+
+    def _search(
+        self, axis: Axis, parent: Place | None, coordinate: Expr, parent_exists: list[Expr]
+    ) -> tuple[Place, list[Expr]]:
+        """The first position under ``parent`` that holds ``coordinate``, and when there is one."""
+        for place, sought, found in self._found:
+            if place.axis is axis and _same(place.parent, parent) and nodes.same(sought, coordinate):
+                return place, found
+        row = path_of(parent)
+        count = self.structure.extent(axis, row)
+        low, high = scalar("low", axis.index_dtype), scalar("high", axis.index_dtype)
+        position = nodes.load(low, [0])
+
+        def stored(at: Expr) -> Expr:
+            return self.structure.coordinate(axis, [*row, at])
+
+        if axis.sorted:
+            self.searched.add(axis.name)
+            self._searches += [tirx.AllocBuffer(low), tirx.AllocBuffer(high)]
+            search = bisect(low, high, count, lambda at: stored(at) < coordinate)
+        else:
+            self._searches.append(tirx.AllocBuffer(low))
+            goes_on = tirx.And(position < count, tirx.Not(stored(position).equal(coordinate)))
+            scan = tirx.While(goes_on, nodes.store(low, [0], position + 1))
+            search = nodes.sequence([nodes.store(low, [0], nodes.integer(0)), scan])
+        self._searches.append(nodes.guarded([*self._branch, *parent_exists], search))
+        # The first test always holds. It lets the race check see that the row is not left.
+        found = [position >= 0, position < count, stored(position).equal(coordinate)]
+        self._found.append((Place(axis, parent, position), coordinate, found))
+        return self._found[-1][0], found
+
+
+def _same(a: Place | None, b: Place | None) -> bool:
+    if a is b or a is None or b is None:
+        return a is b
+    return a.axis is b.axis and _same(a.parent, b.parent) and nodes.same_index(a.position, b.position)
+
+
+def _positions(buffer: SparseBuffer, places: list[Place]) -> list[Expr]:
+    """Takes shortcuts where no other dimension needs the ancestors' true positions."""
+    layout = buffer._layout
+    chains = [layout.chain(dim) for dim in range(len(places))]
+    positions: dict[int, Expr] = {}
+    for dim in reversed(range(len(places))):
+        if dim in positions:
+            continue
+        chain = chains[dim]
+        branches = any(c[0] == chain[0] and c[: len(chain)] != chain[: len(c)] for c in chains)
+        if not branches and (shortcut := places[dim].shortcut):
+            positions.update(zip(chain, shortcut, strict=True))
+        else:
+            positions[dim] = places[dim].position
+    return [positions[dim] for dim in range(len(places))]

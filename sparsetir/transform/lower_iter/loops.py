@@ -1,0 +1,211 @@
+"""Turns sparse iterations into loops and blocks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from sparsetir._tvm import nodes, rewrite
+from sparsetir._tvm.nodes import Block, Expr, Realize, Stmt, Var
+from sparsetir.ir import SparseIteration, SpIterVar
+from sparsetir.ir.iteration import decode_iteration, fused_groups, is_iteration, parent_var
+from sparsetir.ir.program import Program
+from sparsetir.transform.inits import FILL_SUFFIX
+from sparsetir.transform.lower_iter.access import AccessLowering
+from sparsetir.transform.lower_iter.places import FusedPlace, Place, first_offset, path_of
+from sparsetir.transform.lower_iter.row_search import RowSearches
+from sparsetir.transform.lower_iter.structure import flat_path
+from sparsetir.transform.reduction import FILLED_KEY, as_update
+from sparsetir.transform.regions import with_inferred_regions
+
+Group = list[SpIterVar]
+
+
+@dataclass(frozen=True, eq=False)
+class _Loop:
+    """The loop of one variable, or of several fused ones."""
+
+    group: Group
+    counter: Var
+    extent: Expr
+    bound: Expr
+
+    @property
+    def is_reduction(self) -> bool:
+        return any(var.is_reduction for var in self.group)
+
+
+class IterationLowering(AccessLowering):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.rows = RowSearches(self.structure, program.names())
+        self.enclosing: list[SpIterVar] = []
+        blocks = rewrite.find(program.body, Realize)
+        self.block_names = {str(b.block.name_hint) for b in blocks if not is_iteration(b)}
+
+    def visit_SBlockRealize(self, realize: Realize) -> Stmt:
+        if not is_iteration(realize):
+            lowered = self.rebuild(realize)
+            return Realize(lowered.iter_values, lowered.predicate, _finish(lowered.block))
+        iteration = decode_iteration(realize, self.program.axes)
+        outer = self.places, self.enclosing
+        self.places, self.enclosing = dict(self.places), [*self.enclosing, *iteration.sp_iter_vars]
+        facts = self.facts
+        for var in iteration.sp_iter_vars:
+            bounded = self.program.is_bounded(var.axis)
+            facts = facts.within(var.var, var.axis.length if bounded else var.axis.positions)
+        with self.knowing(facts):
+            nest = self._nest(iteration)
+        self.places, self.enclosing = outer
+        return nest
+
+    def signature(self, regions: Any) -> list[Any]:
+        return []
+
+    def _nest(self, iteration: SparseIteration) -> Stmt:
+        levels: list[list[_Loop]] = [[]]
+        for group in fused_groups(iteration.sp_iter_vars):
+            loop = self._open(group, "v")
+            if rewrite.uses(loop.extent, [other.counter for other in levels[-1]]):
+                levels.append([])
+            levels[-1].append(loop)
+        names = [self._block_name(iteration.name, depth) for depth in range(len(levels))]
+        reducing = [d for d, level in enumerate(levels) if any(x.is_reduction for x in level)]
+        annotations = dict(iteration.annotations)
+        is_filled = annotations.pop(FILLED_KEY, False)
+        body = self.visit(iteration.body)
+        inits: dict[int, Stmt] = {}
+        if iteration.init is not None and not reducing:
+            body = nodes.sequence([self.visit(iteration.init), body])
+        elif iteration.init is not None:
+            deeper = [x for level in levels[reducing[0] + 1 :] for x in level]
+            groups = [loop.group for loop in deeper if not loop.is_reduction]
+            inits[reducing[0]] = self._plain_loops(groups, lambda: self.visit(iteration.init))
+        marks: dict[str, Any] = {}
+        if is_filled and (reset := _accumulator_reset(body, levels[-1])):
+            inits[len(levels) - 1], marks[FILLED_KEY] = reset
+        for depth in reversed(range(len(levels))):
+            block = Block(
+                [_block_var(loop) for loop in levels[depth]],
+                [],
+                [],
+                names[depth],
+                body,
+                inits.get(depth),
+                list(iteration.alloc_buffers) if depth == len(levels) - 1 else [],
+                annotations={**annotations, **marks},
+            )
+            body, marks = _around(levels[depth], _finish(block)), {}
+        return body
+
+    def _block_name(self, name: str, depth: int) -> str:
+        wanted = name if name.endswith(FILL_SUFFIX) and depth == 0 else f"{name}{depth}"
+        return nodes.fresh_name(wanted, self.block_names)
+
+    def _plain_loops(self, groups: Sequence[Group], body: Callable[[], Stmt]) -> Stmt:
+        if not groups:
+            return body()
+        loop = self._open(groups[0], "")
+        return nodes.loop(loop.counter, loop.extent, self._plain_loops(groups[1:], body))
+
+    def _open(self, group: Group, prefix: str) -> _Loop:
+        """Gives the group's variables their places."""
+        first, last = group[0], group[-1]
+        counter = Var(prefix + last.name, nodes.wider(*(var.axis.index_dtype for var in group)))
+        parent, exists = self._parent(first)
+        if len(group) == 1:
+            self.places[first.var] = Place(first.axis, parent, counter)
+            extent = self.structure.extent(first.axis, path_of(parent))
+            bound = first.axis.max_extent
+            if not self.program.is_bounded(first.axis):
+                bound = first.axis.positions
+        else:
+            start, extent = self._fused_range(group, parent)
+            source: Expr | FusedPlace = start + counter
+            members = []
+            for var in reversed(group):
+                source = self.places[var.var] = FusedPlace(var.axis, source, self.rows)
+                members.append(source)
+            for member, above in zip(members, [*members[1:], parent], strict=True):
+                member.hang_from(above)
+            bound = last.axis.positions
+        zero = nodes.integer(0, nodes.dtype_of(extent))
+        return _Loop(group, counter, nodes.select(exists, extent, zero), bound)
+
+    def _parent(self, var: SpIterVar) -> tuple[Place | None, list[Expr]]:
+        """The place that ``var`` hangs from, and the conditions for it to exist."""
+        above = parent_var(var, self.enclosing[: self.enclosing.index(var)])
+        if above is None or var.attached_to is None:
+            return above and self.places[above.var], []
+        root, row = var.axis.chain[0], self._coordinate(above.var)
+        return Place(root, None, row), self._in_range(above.var, row, root.length)
+
+    def _fused_range(self, group: Group, parent: Place | None) -> tuple[Expr, Expr]:
+        """The offset of the last member's first position under ``parent``, and their count."""
+        if parent is None:
+            return nodes.integer(0), group[-1].axis.positions
+        axis = group[0].axis
+        start = first_offset(axis, parent, self.structure)
+        if axis.is_variable:
+            end = self.structure.start(axis, [*parent.path[:-1], parent.path[-1] + 1])
+        else:
+            end = start + axis.nnz_cols
+        for var in group[1:]:
+            if var.axis.is_variable:
+                start, end = (self.structure.start(var.axis, flat_path(axis, x)) for x in (start, end))
+            else:
+                start, end = start * var.axis.nnz_cols, end * var.axis.nnz_cols
+            axis = var.axis
+        return start, end - start
+
+
+def _block_var(loop: _Loop) -> Any:
+    kind = nodes.REDUCE if loop.is_reduction else nodes.SPATIAL
+    return nodes.block_var(loop.counter, loop.bound, kind)
+
+
+def _around(loops: list[_Loop], block: Block) -> Stmt:
+    counters = [Var(loop.group[-1].name, loop.counter.ty) for loop in loops]
+    stmt = Realize(counters, True, block)
+    for loop, counter in zip(reversed(loops), reversed(counters), strict=True):
+        stmt = nodes.loop(counter, loop.extent, stmt)
+    return stmt
+
+
+def _accumulator_reset(body: Stmt, loops: list[_Loop]) -> tuple[Stmt, str] | None:
+    """The init that a cache of a filled output would need, and the output's name."""
+    conditions = []
+    while isinstance(body, tirx.IfThenElse) and body.else_case is None:
+        conditions += nodes.conjuncts(body.condition)
+        body = body.then_case
+    reduced = [loop.counter for loop in loops if loop.is_reduction]
+    update = as_update(body)
+    if update is None or not reduced or rewrite.uses(update.indices, reduced):
+        return None
+    reset = nodes.store(update.buffer, update.indices, update.identity())
+    kept = [condition for condition in conditions if not rewrite.uses(condition, reduced)]
+    return nodes.guarded(kept, reset), str(update.buffer.name)
+
+
+class _OwnScalars(rewrite.Rewriter):
+    """Takes the allocation statements out of one block. TVM's schedules know only its list."""
+
+    def __init__(self) -> None:
+        self.buffers: list[Var] = []
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, tirx.AllocBuffer):
+            self.buffers.append(node.buffer)
+            return nodes.nothing()
+        is_own = isinstance(node, Stmt) and not isinstance(node, Realize | tirx.BufferStore)
+        return self.rebuild(node) if is_own else node
+
+
+def _finish(block: Block) -> Block:
+    scalars = _OwnScalars()
+    init, body = block.init and scalars.visit(block.init), scalars.visit(block.body)
+    buffers = [*block.alloc_buffers, *scalars.buffers]
+    return with_inferred_regions(
+        nodes.with_block(block, init=init, body=body, alloc_buffers=buffers)
+    )

@@ -1,0 +1,81 @@
+"""Wraps the body of a kernel in a CUDA file, and runs it on NumPy arrays."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from sparsetir import SimulationError
+from sparsetir.sim import Region, Simulator
+
+C_TYPES = {
+    "float16": "half",
+    "bfloat16": "nv_bfloat16",
+    "float32": "float",
+    "float64": "double",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "unsigned long long",
+}
+
+# The body starts on line 3. The first nine arguments are `bad` and the launch's shape.
+FILE = """#include <cuda_fp16.h>
+#include <cuda_bf16.h>
+extern "C" __global__ void {bounds} kernel(int bad{parameters}) {{ int t = threadIdx.x; {body}
+}}
+#include <tvm/ffi/c_api.h>
+extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_run(void*, TVMFFIAny* args, int, void*) {{
+  auto arg = [=](int i) {{ return args[i].v_int64; }};
+  cudaLaunchConfig_t config = {{}};
+  config.gridDim = dim3(arg(1), arg(2), arg(3));
+  config.blockDim = dim3(arg(4), arg(5), arg(6));
+  config.dynamicSmemBytes = arg(7);
+  if (arg(8)) cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, arg(8));
+  return cudaLaunchKernelEx(&config, kernel, (int)arg(0){arguments});
+}}
+"""
+
+load = functools.cache(Simulator)
+
+
+def region(name, array, initialized=True):
+    writable = array.flags.writeable
+    return Region(name, array.ctypes.data, array.nbytes, array.itemsize, writable, initialized)
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+def floats(count):
+    return np.arange(count, dtype="float32")
+
+
+def run(body, *, bad=False, grid=1, block=32, dynamic=0, allow=0, bound=0, unset=(), **arrays):
+    """In ``body``, ``t`` is threadIdx.x. ``unset`` names the arrays that are not initialised."""
+    types = [C_TYPES[array.dtype.name] for array in arrays.values()]
+    source = FILE.format(
+        body=body,
+        bounds=f"__launch_bounds__({bound})" if bound else "",
+        parameters="".join(f", {c}* {name}" for c, name in zip(types, arrays, strict=True)),
+        arguments="".join(f", ({c}*)arg({9 + i})" for i, c in enumerate(types)),
+    )
+    regions = [region(name, array, name not in unset) for name, array in arrays.items()]
+    shape = [*_three(grid), *_three(block), dynamic, allow]
+    load(source).run([int(bad), *shape, *(r.address for r in regions)], regions)
+
+
+def fault_of(body, **options):
+    """The report on ``body`` with ``bad`` set. Its twin, with ``bad`` clear, runs afterwards."""
+    with pytest.raises(SimulationError) as fault:
+        run(body, bad=True, **options)
+    run(body, **options)
+    return str(fault.value)
+
+
+def _three(shape):
+    return shape if isinstance(shape, tuple) else (shape, 1, 1)
