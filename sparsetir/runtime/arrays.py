@@ -1,0 +1,115 @@
+"""Allocating arrays, and finding where they lie."""
+
+import ctypes
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsetir.errors import InputError
+from sparsetir.runtime import cuda
+
+ALIGNMENT = 64
+
+_word_at = ctypes.c_size_t.from_address
+_HEADER = object.__basicsize__
+_BYTE = np.dtype(np.uint8)
+
+
+def _address_from_header(array: np.ndarray) -> int:
+    # NumPy's C ABI puts the pointer right after the object's header. `array.ctypes.data` takes
+    # seven times as long, which is most of a bound call's budget.
+    return _word_at(id(array) + _HEADER).value
+
+
+def _address_from_ctypes(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+def _header_holds_address() -> bool:
+    probe = np.empty(2)[1:]
+    return sys.implementation.name == "cpython" and _address_from_header(probe) == probe.ctypes.data
+
+
+address_of = _address_from_header if _header_holds_address() else _address_from_ctypes
+
+
+def is_tensor(value: object) -> bool:
+    """Whether ``value`` is torch's. It cannot be unless torch is already imported."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype:
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+def aligned(shape: Sequence[int], dtype: np.dtype, alignment: int = ALIGNMENT) -> np.ndarray:
+    """An uninitialised NumPy array whose address is a multiple of ``alignment``."""
+    storage = np.empty(math.prod(shape) * dtype.itemsize + alignment, _BYTE)
+    return np.ndarray(shape, dtype, storage, -address_of(storage) % alignment)
+
+
+def empty(shape: Sequence[int], dtype: str, like: Any) -> Any:
+    """An uninitialised array, aligned to 64 bytes, of the kind and on the device of ``like``."""
+    if isinstance(like, np.ndarray):
+        return aligned(shape, numpy_dtype(dtype))
+    if is_tensor(like):
+        torch = sys.modules["torch"]
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+    if not hasattr(like, "__dlpack_device__"):
+        raise InputError(f"expected an array, but got {type(like).__name__}")
+    from_dlpack = getattr(_namespace_of(like), "from_dlpack", None)
+    device_type, index = like.__dlpack_device__()
+    if device_type in cuda.DLPACK_DEVICES:
+        torch = cuda.require_torch()
+        array = torch.empty(shape, dtype=getattr(torch, dtype), device=f"cuda:{index}")
+    elif numpy_dtype(dtype).isbuiltin == 1:
+        array = aligned(shape, numpy_dtype(dtype))
+    elif from_dlpack and (torch := sys.modules.get("torch")):
+        # NumPy cannot export the types that ml_dtypes adds.
+        array = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    else:
+        return aligned(shape, numpy_dtype(dtype))
+    return array if from_dlpack is None else from_dlpack(array)
+
+
+def _namespace_of(array: Any) -> Any:
+    if hasattr(array, "__array_namespace__"):
+        return array.__array_namespace__()
+    return sys.modules.get(type(array).__module__.partition(".")[0])
+
+
+class FrozenStorage(np.ndarray):
+    """The memory behind a frozen array. ``uploads`` holds its copies on GPUs."""
+
+    uploads: dict[Any, Any]
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    """A read-only copy that nobody can edit, so that ``bind`` need not make its own."""
+    if frozen_storage(array) is not None and array.flags.c_contiguous:
+        return array
+    storage = FrozenStorage((array.nbytes + ALIGNMENT,), _BYTE)
+    storage.uploads = {}
+    copy = np.ndarray(array.shape, array.dtype, storage, -address_of(storage) % ALIGNMENT)
+    copy[...] = array
+    copy.flags.writeable = storage.flags.writeable = False
+    return copy
+
+
+def frozen_storage(array: object) -> FrozenStorage | None:
+    """What ``array`` is a view of, if it is frozen."""
+    while isinstance(array, np.ndarray) and not array.flags.writeable:
+        if isinstance(array, FrozenStorage):
+            return array
+        array = array.base
+    return None

@@ -1,0 +1,160 @@
+"""A built kernel, as the user calls it."""
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sparsetir.runtime import arguments, arrays, overlap, placement, shortcut, structure
+from sparsetir.runtime.arguments import Arguments
+from sparsetir.runtime.executor import Executor
+from sparsetir.runtime.launch import Launch, launcher
+from sparsetir.runtime.scalars import Number
+from sparsetir.runtime.shortcut import Shortcut, fingerprint
+from sparsetir.runtime.signature import Signature
+from sparsetir.runtime.views import View
+
+# Bounds what a kernel remembers when its shapes never repeat.
+_MAX_REMEMBERED = 256
+
+
+class Kernel:
+    """A compiled function. A call checks its arguments, then writes the outputs in place.
+
+    Arguments go by position, by the name of their parameter or by the name of their buffer. An
+    array is NumPy's, torch's or any with DLPack, flat or in its natural shape. A SciPy or torch
+    sparse matrix brings its index arrays and sizes. Sizes that the arrays imply may be left out.
+    A wrong argument raises ``InputError`` before anything is written. Calls are thread-safe.
+    """
+
+    def __init__(self, signature: Signature, executor: Executor) -> None:
+        self.signature, self.executor = signature, executor
+        self._checks = structure.checks_of(signature)
+        self._hold(Arguments(), set())
+
+    def _hold(self, bound: Arguments, passed: set[tuple[Any, ...]]) -> None:
+        self._bound = bound
+        self._shared = tuple(view.array for view in bound.shared.values())
+        # The checks that private arrays have passed, each with the sizes that it was made for.
+        self._passed = passed
+        self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        values = (*args, *kwargs.values(), *self._shared)
+        key = [*kwargs]
+        words = fingerprint(values, key)
+        if words is None:
+            self._check_and_run(args, kwargs)
+            return
+        known = self._shortcuts.get(tuple(key))
+        if known is None or not known(values, words):
+            self._check_and_run(args, kwargs, remember_as=tuple(key))
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> "Kernel":
+        """A kernel with these arguments fixed, which checks their structure only once.
+
+        It keeps its own copy of index arrays, and of host arrays that it uploads to a GPU. It
+        refers to all others, and so sees later edits to them. Its positional arguments are the
+        parameters that remain.
+        """
+        signature = self.signature
+        params = arguments.name_arguments(signature, self._bound, args, list(kwargs))
+        given = arguments.extend(signature, self._bound, params, (*args, *kwargs.values()))
+        values = arguments.sizes_of(signature, given)
+        kernel = copy.copy(self)
+        kernel._hold(placement.keep(signature, given, self.executor.device), self._passed.copy())
+        overlap.check_outputs(signature, given.shared)
+        # The copies are what gets checked, since they are what will run.
+        kernel._check_contents(kernel._bound.private, values)
+        return kernel
+
+    @property
+    def target(self) -> str:
+        return self.executor.target
+
+    @property
+    def source(self) -> str:
+        """The generated code: CUDA C++ or LLVM IR."""
+        return self.executor.source
+
+    def resources(self) -> Any:
+        """What the CUDA compiler reports: registers, spills, shared memory and instructions."""
+        return self.executor.resources()
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs like a call, and returns what the executor measured."""
+        return self._check_and_run(args, kwargs, profiling=True)
+
+    def __repr__(self) -> str:
+        names = ", ".join(param.name for param in self.signature.params)
+        return f"<Kernel {self.signature.name}({names}) for {self.target}>"
+
+    def _check_and_run(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        remember_as: tuple[Any, ...] | None = None,
+        profiling: bool = False,
+    ) -> Any:
+        signature, passed_values = self.signature, (*args, *kwargs.values())
+        params = arguments.name_arguments(signature, self._bound, args, list(kwargs))
+        given = arguments.extend(signature, self._bound, params, passed_values)
+        arguments.require_arrays(signature, given)
+        device = placement.device_of(signature, given.views, self.executor.device)
+        values = arguments.sizes_of(signature, given)
+        arguments.require_scalars(signature, values)
+        overlap.check_outputs(signature, given.shared)
+
+        copies = {
+            name: view.copy(alignment)
+            for name, view in given.shared.items()
+            if not view.is_ready(alignment := signature.buffers[name].alignment)
+        }
+        views = given.views | copies
+        self._check_contents(views, values)
+        words = [views[n].address if n in views else values.get(n, 0) for n in signature.slots]
+        launch = self._launcher(values, device, profiling)
+        result = launch(words.copy())
+        _finish_outputs(signature, given.shared, copies)
+
+        if remember_as is not None and not copies and signature.structure.isdisjoint(given.shared):
+            params += [signature.buffers[name] for name in self._bound.shared]
+            passed_values += self._shared
+            if made := shortcut.make_shortcut(
+                signature, params, passed_values, views, words, launch
+            ):
+                if len(self._shortcuts) >= _MAX_REMEMBERED:
+                    self._shortcuts.clear()
+                self._shortcuts[remember_as] = made
+        return result
+
+    def _launcher(self, values: Mapping[str, Number], device: str, profiling: bool) -> Launch:
+        run = self.executor.profile if profiling else self.executor.run
+        with_regions = profiling or self.executor.wants_regions
+        return launcher(self.signature, values, device, run, with_regions)
+
+    def _check_contents(self, views: Mapping[str, View], values: Mapping[str, Number]) -> None:
+        """Runs each check whose arrays and sizes are at hand, unless its outcome is known."""
+        array = functools.cache(lambda name: views[name].on_host())
+        contents = structure.Contents(self.signature, array, values)
+        for number, check in enumerate(self._checks):
+            key = (number, *map(values.get, check.sizes))
+            if key in self._passed or None in key or not check.arrays <= views.keys():
+                continue
+            check.run(contents)
+            if check.arrays <= self._bound.private.keys():
+                if len(self._passed) >= _MAX_REMEMBERED * len(self._checks):
+                    self._passed.clear()
+                self._passed.add(key)
+
+
+def _finish_outputs(
+    signature: Signature, originals: Mapping[str, View], copies: Mapping[str, View]
+) -> None:
+    for name, view in originals.items():
+        if not signature.buffers[name].written:
+            continue
+        if name in copies:
+            view.assign(copies[name])
+        elif arrays.is_tensor(view.array):
+            shortcut.version_counter()((view.array,))

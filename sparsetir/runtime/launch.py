@@ -1,0 +1,87 @@
+"""The last step of a call: allocates the workspaces and hands everything to the executor."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from sparsetir.runtime import arrays, cuda, sizes
+from sparsetir.runtime.executor import Region
+from sparsetir.runtime.scalars import Number
+from sparsetir.runtime.signature import Signature
+
+# Takes a fresh list of the parameters and the free sizes, and may append to it.
+Launch = Callable[[list[Any]], Any]
+_Allocate = Callable[[int], tuple[Any, int]]
+
+
+def launcher(
+    signature: Signature,
+    values: Mapping[str, Number],
+    device: str,
+    run: Callable[..., Any],
+    with_regions: bool,
+) -> Launch:
+    """``run`` for these sizes, wrapped only in the steps that it needs."""
+    launch: Launch = _with_regions(run, signature, values) if with_regions else run
+    if signature.workspaces:
+        needs = [
+            (sizes.evaluate(w.count, values) * w.itemsize, max(w.alignment, arrays.ALIGNMENT))
+            for w in signature.workspaces
+        ]
+        launch = _with_workspaces(launch, needs, _on_host if device == "cpu" else _on_gpu(device))
+    return launch if device == "cpu" else _within(launch, cuda.launch_scope(device))
+
+
+def _with_regions(
+    run: Callable[..., Any], signature: Signature, values: Mapping[str, Number]
+) -> Launch:
+    first_workspace = len(signature.slots)
+    slots = [(signature.slots[name], buffer) for name, buffer in signature.buffers.items()]
+    slots += enumerate(signature.workspaces, first_workspace)
+    measured = [(slot, b, sizes.evaluate(b.count, values) * b.itemsize) for slot, b in slots]
+
+    def launch(args: list[Any]) -> Any:
+        regions = [
+            Region(b.name, args[slot], nbytes, b.itemsize, b.written, slot < first_workspace)
+            for slot, b, nbytes in measured
+        ]
+        return run(args, regions)
+
+    return launch
+
+
+def _with_workspaces(inner: Launch, needs: list[tuple[int, int]], allocate: _Allocate) -> Launch:
+    def launch(args: list[Any]) -> Any:
+        alive = []
+        for nbytes, alignment in needs:
+            storage, address = allocate(nbytes + alignment)
+            alive.append(storage)
+            args.append(address + -address % alignment)
+        return inner(args)
+
+    return launch
+
+
+def _on_host(nbytes: int) -> tuple[Any, int]:
+    storage = np.empty(nbytes, np.uint8)
+    return storage, arrays.address_of(storage)
+
+
+def _on_gpu(device: str) -> _Allocate:
+    torch = cuda.require_torch()
+
+    def allocate(nbytes: int) -> tuple[Any, int]:
+        # It is freed while the kernel still runs. torch reuses it only later on the same stream.
+        storage = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        return storage, storage.data_ptr()
+
+    return allocate
+
+
+def _within(inner: Launch, scope: Callable[[], Any]) -> Launch:
+    def launch(args: list[Any]) -> Any:
+        with scope():
+            return inner(args)
+
+    return launch
