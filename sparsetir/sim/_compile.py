@@ -24,6 +24,7 @@ _SOURCE_FLAGS = (
     "-w",
     "-fwrapv",
     "-ffp-contract=off",
+    "-fno-plt",
     "-nostdinc",
     # The engine, not the sanitizers' own libraries, answers the calls that these insert.
     "-nostdlib",

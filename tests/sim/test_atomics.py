@@ -37,6 +37,25 @@ def test_one_compare_and_swap_wins(dtype):
     assert (np.delete(old, winner) == winner + 1).all()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "bits"),
+    [("float16", "unsigned short"), ("float32", "unsigned"), ("float64", "unsigned long long")],
+)
+def test_a_maximum_by_a_loop_that_starts_from_a_compare_and_swap(dtype, bits):
+    x, y = np.random.default_rng(0).normal(size=128).astype(dtype), np.full(2, -9, dtype)
+    body = f"""
+        auto p = ({bits}*)Y;
+        {bits} old = atomicCAS(p, 0, 0), assumed;
+        do {{
+          assumed = old;
+          auto value = X[blockIdx.x * 64 + t];
+          if (value < *(decltype(Y))&assumed) break;
+          old = atomicCAS(p, assumed, *({bits}*)&value);
+        }} while (old != assumed);"""
+    run(body, grid=2, block=64, X=x, Y=y)
+    assert y.tolist() == [x.max(), -9]
+
+
 def test_a_histogram_in_shared_memory():
     x = np.random.default_rng(0).integers(0, 8, 96, "int32")
     y = np.zeros(8, "int32")

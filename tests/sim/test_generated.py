@@ -1,5 +1,7 @@
 """The simulator on what TVM's code generator emits."""
 
+import itertools
+
 import ml_dtypes  # noqa: F401  (gives NumPy its bfloat16)
 import numpy as np
 import pytest
@@ -20,6 +22,8 @@ ARITHMETIC = {
     "polynomial": (lambda a, b: a * b + a + tirx.const(2, a.ty.dtype), lambda a, b: a * b + a + 2),
     "max": (tirx.max, np.maximum),
     "min": (tirx.min, np.minimum),
+}
+SELECT = {
     "select": (lambda a, b: tirx.Select(a < b, b - a, a), lambda a, b: np.where(a < b, b - a, a)),
 }
 INTEGER_ARITHMETIC = {
@@ -41,10 +45,10 @@ FUNCTIONS = {
         "sigmoid": scipy.special.expit,
     }.items()
 } | {
-    "pow": (tirx.pow, np.power),
     "abs": (lambda a, b: tirx.abs(a - b), lambda a, b: abs(a - b)),
     "divide": (lambda a, b: a / b, np.divide),
 }
+POWER = {"pow": (tirx.pow, np.power)}
 
 
 def call(source, arrays, *scalars):
@@ -52,68 +56,74 @@ def call(source, arrays, *scalars):
     Simulator(source).run([*(r.address for r in regions), *scalars], regions)
 
 
-def evaluate(operations, a, b, lanes):
-    """A row of results for each operation."""
+def evaluate(operations, a, b, widths=(1,)):
+    """The results, indexed by operation, vector width and element."""
 
     def kernel(thread, A, B, C):
-        def statement(row, operation):
+        def statement(row, operation, lanes):
             def store(i):
                 return tirx.BufferStore(C, operation(A[i], B[i]), [row * a.size + i])
 
-            return vectorized(lanes, thread, store)
+            part = tirx.Var("part", "int32")
+            body = vectorized(lanes, part * THREADS + thread, store)
+            return tirx.For(part, 0, a.size // (THREADS * lanes), tirx.ForKind.SERIAL, body)
 
-        return [statement(row, operation) for row, operation in enumerate(operations)]
+        cases = itertools.product(operations, widths)
+        return [statement(row, *case) for row, case in enumerate(cases)]
 
-    results = np.zeros((len(operations), a.size), a.dtype)
+    results = np.zeros((len(operations), len(widths), a.size), a.dtype)
     call(generate([a.dtype.name] * 3, kernel), [a, b, results])
     return results
 
 
-def check(operations, dtype, lanes):
+def check(operations, dtype, widths):
     rng = np.random.default_rng(0)
-    a, b = rng.uniform(1, 5 if dtype in FLOATS else 10, (2, THREADS * lanes)).astype(dtype)
+    a, b = rng.uniform(1, 5 if dtype in FLOATS else 10, (2, THREADS * max(widths))).astype(dtype)
     if dtype.startswith("int"):
         a[::3] *= -1
-    results = evaluate([ours for ours, _ in operations.values()], a, b, lanes)
+    results = evaluate([ours for ours, _ in operations.values()], a, b, widths)
     wide = "float64" if dtype in FLOATS else "int64"
     for (name, (_, theirs)), result in zip(operations.items(), results, strict=True):
-        expected = theirs(a.astype(wide), b.astype(wide))
+        expected = [theirs(a.astype(wide), b.astype(wide))] * len(widths)
         tolerance = TOLERANCE.get(dtype, 0)
         np.testing.assert_allclose(result.astype(wide), expected, tolerance, err_msg=name)
 
 
-@pytest.mark.parametrize("lanes", [1, 2, 4])
+def float_operations(dtype):
+    # TVM refuses pow in bfloat16.
+    return ARITHMETIC | FUNCTIONS | ({} if dtype == "bfloat16" else POWER)
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_floats(dtype, lanes):
-    check(ARITHMETIC | FUNCTIONS, dtype, lanes)
+def test_floats(dtype):
+    check(float_operations(dtype) | SELECT, dtype, [1, 2, 4])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_eight_narrow_floats(dtype):
-    check(ARITHMETIC | FUNCTIONS, dtype, 8)
+    # TVM has no CUDA type for eight conditions, so it cannot select.
+    check(float_operations(dtype), dtype, [8])
 
 
-@pytest.mark.parametrize("lanes", [1, 2, 4])
 @pytest.mark.parametrize("dtype", INTEGERS)
-def test_integers(dtype, lanes):
-    check(ARITHMETIC | INTEGER_ARITHMETIC, dtype, lanes)
+def test_integers(dtype):
+    check(ARITHMETIC | SELECT | INTEGER_ARITHMETIC, dtype, [1, 2, 4])
 
 
 def test_booleans():
     a, b = np.random.default_rng(0).random((2, THREADS)) < 0.5
-    results = evaluate([tirx.And, tirx.Or, lambda a, b: tirx.Not(a)], a, b, 1)
-    np.testing.assert_array_equal(results, [a & b, a | b, ~a])
+    results = evaluate([tirx.And, tirx.Or, lambda a, b: tirx.Not(a)], a, b)
+    np.testing.assert_array_equal(results[:, 0], [a & b, a | b, ~a])
 
 
-@pytest.mark.parametrize("lanes", [1, 4])
 @pytest.mark.parametrize("dtype", [*FLOATS, "int64"])
-def test_casts(dtype, lanes):
-    a = np.linspace(0, 100, THREADS * lanes).astype(dtype)
+def test_casts(dtype):
+    a = np.linspace(0, 100, THREADS * 4).astype(dtype)
     others = [*FLOATS, *INTEGERS, "bool"]
     casts = [lambda a, b, other=other: a.astype(other).astype(dtype) for other in others]
-    for other, result in zip(others, evaluate(casts, a, a, lanes), strict=True):
+    for other, result in zip(others, evaluate(casts, a, a, [1, 4]), strict=True):
         expected = a.astype("float64").astype(other).astype("float64").astype(dtype)
-        np.testing.assert_array_equal(result, expected, err_msg=other)
+        np.testing.assert_array_equal(result, [expected] * 2, err_msg=other)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -127,7 +137,7 @@ def test_infinities_and_nan(dtype):
         for x in specials
     ]
     operations.append(lambda a, b: tirx.isnan(a.astype(literal)).astype(dtype))
-    results = evaluate(operations, a, a, 1).astype("float64")
+    results = evaluate(operations, a, a)[:, 0].astype("float64")
     wide = a.astype("float64")
     np.testing.assert_array_equal(results, [*np.outer(specials, wide), np.isnan(wide)])
 

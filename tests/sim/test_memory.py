@@ -70,6 +70,32 @@ def test_a_wild_index(index):
     assert f"out-of-bounds write of global Y[{index}]" in report
 
 
+# g++ leaves some loads without a hook, such as that of a struct which is passed to a function.
+LOADS = [
+    "__float_as_int(*p)",
+    "__ldg(p)",
+    "*(const float*)p",
+    "*(volatile float*)p",
+    "max(*p, 0.f)",
+    "expf(*p)",
+    "__shfl_sync(1, *p, 0)",
+    "__half2float(*(half*)p)",
+    "__half_as_ushort(*(half*)p)",
+    "__shfl_sync(1, *(nv_bfloat16*)p, 0)",
+    "make_half2(*(half*)p, 0)",
+    "__shfl_sync(1, *(half2*)p, 0)",
+    "((float2*)p)->x",
+]
+
+
+@pytest.mark.parametrize("load", LOADS)
+def test_every_form_of_load_is_checked(load):
+    cases = "".join(f"if (C[0] == {i}) auto x = {text};" for i, text in enumerate(LOADS))
+    case = np.array([LOADS.index(load)], "int32")
+    report = fault_of(f"float* p = X + 2 * bad; {cases}", block=1, C=case, X=floats(2))
+    assert report.startswith("out-of-bounds read of global X[2]")
+
+
 def test_a_null_pointer():
     assert "address 0x0," in fault_of("(bad ? nullptr : Y)[t] = 1;", Y=floats(32))
 

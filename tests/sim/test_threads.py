@@ -113,6 +113,27 @@ def test_groups_of_a_warp_shuffle_independently():
     assert (x == LANES + sums.repeat(8)).all()
 
 
+@pytest.mark.parametrize("size", [2, 4, 8, 16, 32])
+def test_groups_loop_unevenly_while_others_have_returned(size):
+    trips = np.arange(64 // size, dtype="int32") * 5 % 3 + (size == 32)
+    y = np.zeros((2, 64), "float32")
+    body = """
+        int size = N[0], trips = T[t / size];
+        unsigned mask = ~0u >> (32 - size) << (t & 31 & -size);
+        if (!trips) return;
+        for (int trip = 0; trip < trips; ++trip) {
+          float all = t, first = t;
+          for (int step = size / 2; step; step /= 2) {
+            all += __shfl_xor_sync(mask, all, step);
+            first += __shfl_down_sync(mask, first, step);
+          }
+          Y[t] += all;
+          Y[64 + t] += __shfl_sync(mask, first, 0, size);
+        }"""
+    run(body, block=64, N=np.array([size], "int32"), T=trips, Y=y)
+    assert (y == (floats(64).reshape(-1, size).sum(axis=1) * trips).repeat(size)).all()
+
+
 def test_a_shift_from_outside_the_mask_gives_nan():
     x = floats(8)
     body = """

@@ -1,7 +1,7 @@
 """CUDA files from TVM's own code generator."""
 
 import tvm
-from tvm import ir, tirx
+from tvm import ir, s_tir, tirx
 from tvm.backend.cuda import export_cuda_host
 from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
@@ -61,6 +61,7 @@ def _export(function):
             passes.VectorizeLoop(True),
             passes.StmtSimplify(),
             passes.AnnotateEntryFunc(),
+            s_tir.transform.InferFragment(),
             passes.SplitHostDevice(),
             passes.MakePackedAPI(),
         ]

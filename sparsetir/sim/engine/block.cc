@@ -84,6 +84,12 @@ bool all_at_barrier() {
   return true;
 }
 
+[[noreturn, gnu::cold, gnu::noinline]] void stop_stepping() {
+  if (interrupted) fail("the run was interrupted");
+  if (grid.current && !scheduler.postponed_fault.empty()) fail(scheduler.postponed_fault);
+  fail_here(format("endless loop: no end after %ld steps", kMaxSteps));
+}
+
 }  // namespace
 
 void run_block(void (*call)(void*), void* closure) {
@@ -117,11 +123,8 @@ void fail_later(const std::string& problem) {
   __builtin_unreachable();
 }
 
-void count_step() {
-  if (interrupted.load(std::memory_order_relaxed)) fail("the run was interrupted");
-  if (--scheduler.steps_left >= 0) return;
-  if (grid.current && !scheduler.postponed_fault.empty()) fail(scheduler.postponed_fault);
-  fail_here(format("endless loop: no end after %ld steps", kMaxSteps));
+inline void count_step() {
+  if (--scheduler.steps_left < 0 || interrupted.load(std::memory_order_relaxed)) stop_stepping();
 }
 
 void reset_steps() { scheduler.steps_left = kMaxSteps; }

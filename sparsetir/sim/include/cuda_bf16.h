@@ -15,6 +15,6 @@ inline nv_bfloat16 __float2bfloat16(float x) { return x; }
 inline nv_bfloat16 __float2bfloat16_rn(float x) { return x; }
 inline nv_bfloat16 __double2bfloat16(double x) { return x; }
 inline unsigned short __bfloat16_as_ushort(nv_bfloat16 x) { return x.bits; }
-inline nv_bfloat16 __ushort_as_bfloat16(unsigned short bits) {
-  return sim::bit_cast<nv_bfloat16>(bits);
-}
+inline short __bfloat16_as_short(nv_bfloat16 x) { return x.bits; }
+SIM_REINTERPRET(__ushort_as_bfloat16, nv_bfloat16, unsigned short)
+SIM_REINTERPRET(__short_as_bfloat16, nv_bfloat16, short)

@@ -15,4 +15,6 @@ inline half __float2half(float x) { return x; }
 inline half __float2half_rn(float x) { return x; }
 inline half __double2half(double x) { return x; }
 inline unsigned short __half_as_ushort(half x) { return x.bits; }
-inline half __ushort_as_half(unsigned short bits) { return sim::bit_cast<half>(bits); }
+inline short __half_as_short(half x) { return x.bits; }
+SIM_REINTERPRET(__ushort_as_half, half, unsigned short)
+SIM_REINTERPRET(__short_as_half, half, short)

@@ -32,6 +32,7 @@ using uintptr_t = __UINTPTR_TYPE__;
 
 namespace sim {
 
+// Reads `from` unchecked, so it must not be given a reference into a buffer.
 template <class To, class From>
 SIM_UNCHECKED To bit_cast(const From& from) {
   To to{};
@@ -41,12 +42,16 @@ SIM_UNCHECKED To bit_cast(const From& from) {
 
 }  // namespace sim
 
-#define __float_as_int(x) sim::bit_cast<int, float>(x)
-#define __float_as_uint(x) sim::bit_cast<unsigned, float>(x)
-#define __int_as_float(x) sim::bit_cast<float, int>(x)
-#define __uint_as_float(x) sim::bit_cast<float, unsigned>(x)
-#define __double_as_longlong(x) sim::bit_cast<long long, double>(x)
-#define __longlong_as_double(x) sim::bit_cast<double, long long>(x)
+// The argument is a value, so the caller loads it, and that load is checked.
+#define SIM_REINTERPRET(name, To, From) \
+  SIM_UNCHECKED To name(From from) { return sim::bit_cast<To>(from); }
+
+SIM_REINTERPRET(__float_as_int, int, float)
+SIM_REINTERPRET(__float_as_uint, unsigned, float)
+SIM_REINTERPRET(__int_as_float, float, int)
+SIM_REINTERPRET(__uint_as_float, float, unsigned)
+SIM_REINTERPRET(__double_as_longlong, long long, double)
+SIM_REINTERPRET(__longlong_as_double, double, long long)
 
 template <class T>
 T __ldg(const T* address) {
