@@ -10,6 +10,7 @@ from tvm import ir, s_tir, tirx
 Expr = ir.Expr
 Var = ir.Var
 Load = ir.TensorLoad
+Call = ir.Call
 Stmt = tirx.Stmt
 Block = s_tir.SBlock
 Realize = s_tir.SBlockRealize

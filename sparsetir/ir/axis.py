@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from sparsetir._tvm import nodes
 from sparsetir._tvm.nodes import Expr
 
+# Stands for an index array that RemoveUnusedArgs has dropped. Scripts write it as None.
+DROPPED = "-"
+
 
 @dataclass(frozen=True, eq=False)
 class Axis:

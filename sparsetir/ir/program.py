@@ -53,6 +53,18 @@ class Program:
     def update(self, **changes: Any) -> "Program":
         return replace(self, **changes)
 
+    def with_buffers(self, new: Mapping[Var, Var]) -> "Program":
+        """The program with some of its buffers replaced, in declarations and body alike."""
+        return self.update(
+            params=tuple(new.get(param, param) for param in self.params),
+            allocs=tuple(new.get(buffer, buffer) for buffer in self.allocs),
+            body=rewrite.substitute(self.body, new),
+            buffers={
+                new.get(data, data): replace(buffer, data=new.get(data, data))
+                for data, buffer in self.buffers.items()
+            },
+        )
+
     @property
     def name(self) -> str:
         return str(self.attrs.get("global_symbol", "main"))

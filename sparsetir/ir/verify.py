@@ -3,7 +3,7 @@
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Var
 from sparsetir.errors import ProgramError
-from sparsetir.ir.axis import Axis
+from sparsetir.ir.axis import DROPPED, Axis
 from sparsetir.ir.program import Program, Stage
 
 
@@ -42,7 +42,7 @@ def verify(program: Program) -> None:
 def index_arrays(axis: Axis) -> list[tuple[str, str]]:
     """The role and the parameter's name of each index array of ``axis``."""
     arrays = (("indptr", axis.indptr), ("indices", axis.indices))
-    return [(role, handle) for role, handle in arrays if handle is not None]
+    return [(role, handle) for role, handle in arrays if handle and handle != DROPPED]
 
 
 def _indexed_by(axis: Axis, role: str) -> Axis:

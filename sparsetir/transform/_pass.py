@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tvm import IRModule, tirx, transform
+from tvm import IRModule, tirx
+from tvm.ir import transform
 
 from sparsetir.errors import ProgramError
 from sparsetir.ir.program import Program, decode, encode, has_tables

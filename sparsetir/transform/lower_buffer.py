@@ -13,7 +13,7 @@ from sparsetir.ir.program import Program, Stage
 from sparsetir.transform.lower_iter.structure import with_index_buffers
 from sparsetir.transform.reduction import COPY_KEY, FILLED_KEY
 from sparsetir.transform.regions import with_inferred_regions
-from sparsetir.transform.views import resolve_view
+from sparsetir.transform.views import flatten_view
 
 
 def lower_buffers(program: Program) -> Program:
@@ -33,7 +33,7 @@ def lower_buffers(program: Program) -> Program:
 
 def _flat_buffer(buffer: SparseBuffer) -> Var:
     size = nodes.product(buffer.shape) + buffer.extra_storage
-    return nodes.declared_buffer(buffer.name, [size], buffer.dtype, buffer.scope)
+    return nodes.new_buffer(buffer.name, [size], buffer.dtype, buffer.scope)
 
 
 class _Flattening(rewrite.Rewriter):
@@ -57,7 +57,7 @@ class _Flattening(rewrite.Rewriter):
         declared = block
         for view in block.match_buffers:
             if view.source.source in self.flat:
-                block = resolve_view(block, view, self._offset)
+                block = flatten_view(block, view, self.flat[view.source.source], self._offset)
         flat = self.rebuild(nodes.with_block(block, annotations=annotations))
         self.is_copy, self.filled = outer
         if flat.init is not None and nodes.is_nothing(flat.init):

@@ -19,13 +19,13 @@ def with_inferred_regions(block: Block) -> Block:
     inner = _Inner(block)
     reads: dict[Var, list[Span]] = {}
     writes: dict[Var, list[Span]] = {}
-    for buffer, spans, is_write in _accesses([block.body, *filter(None, [block.init])]):
+    for buffer, spans, is_write in _accesses([block.body, *nodes.statements(block.init)]):
         if buffer not in inner.buffers:
             table = writes if is_write else reads
             relaxed = list(map(inner.relax, spans, nodes.shape_of(buffer)))
             known = table.get(buffer, relaxed)
             table[buffer] = list(map(_union, known, relaxed, nodes.shape_of(buffer)))
-    initialised = rewrite.written_buffers(block.init) if block.init else set()
+    initialised = rewrite.written_buffers(nodes.statements(block.init))
     for buffer in writes:
         if (spans_read := reads.pop(buffer, None)) is not None and buffer not in initialised:
             reads[buffer] = spans_read

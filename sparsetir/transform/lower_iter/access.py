@@ -74,7 +74,8 @@ class AccessLowering(rewrite.Rewriter):
         is_stable = not rewrite.read_buffers(branch.condition)
         with self.knowing(self.facts.given(branch.condition) if is_stable else self.facts):
             then = self.visit(branch.then_case)
-        return nodes.guarded([condition], then, branch.else_case and self.visit(branch.else_case))
+        otherwise = None if branch.else_case is None else self.visit(branch.else_case)
+        return nodes.guarded([condition], then, otherwise)
 
     def _under(self, condition: Expr, value: Expr) -> Expr:
         """Lowers a value that is evaluated only where ``condition`` holds."""

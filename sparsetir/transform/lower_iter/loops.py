@@ -204,7 +204,8 @@ class _OwnScalars(rewrite.Rewriter):
 
 def _finish(block: Block) -> Block:
     scalars = _OwnScalars()
-    init, body = block.init and scalars.visit(block.init), scalars.visit(block.body)
+    init = None if block.init is None else scalars.visit(block.init)
+    body = scalars.visit(block.body)
     buffers = [*block.alloc_buffers, *scalars.buffers]
     return with_inferred_regions(
         nodes.with_block(block, init=init, body=body, alloc_buffers=buffers)

@@ -24,7 +24,7 @@ def bisect(low: Var, high: Var, count: Expr, comes_before: Callable[[Expr], Expr
 
 
 def scalar(name: str, dtype: str) -> Var:
-    return nodes.declared_buffer(name, [1], dtype, "local")
+    return nodes.new_buffer(name, [1], dtype, "local")
 
 
 class RowSearches:
@@ -38,7 +38,7 @@ class RowSearches:
         if axis not in self.buffers:
             name = nodes.fresh_name(f"mid_{len(self.buffers)}", self._taken)
             dtype = nodes.wider(*(member.index_dtype for member in axis.chain))
-            data = nodes.declared_buffer(name, index_space(axis.chain, nodes.integer(0)), dtype)
+            data = nodes.new_buffer(name, index_space(axis.chain, nodes.integer(0)), dtype)
             self.buffers[axis] = SparseBuffer(data, axis.chain)
         return nodes.load(self.buffers[axis].data, flat_path(axis, offset))
 

@@ -23,7 +23,7 @@ def with_index_buffers(program: Program) -> Program:
             over = axis.chain[:-1] if role == "indptr" else axis.chain
             extra = nodes.integer(int(role == "indptr"))
             name = nodes.fresh_name(f"{axis.name}_{role}", taken)
-            data = nodes.declared_buffer(name, index_space(over, extra), axis.idtype)
+            data = nodes.new_buffer(name, index_space(over, extra), axis.idtype)
             params[handle], handles[name] = data, handle
             buffers[data] = SparseBuffer(data, over, extra)
     return program.update(params=tuple(params.values()), buffers=buffers, handles=handles)
