@@ -23,6 +23,7 @@ class _PackedRegion(ctypes.Structure):
         ("itemsize", ctypes.c_size_t),
         ("writable", ctypes.c_bool),
         ("initialized", ctypes.c_bool),
+        ("position", ctypes.c_size_t),
     )
 
 
@@ -42,7 +43,9 @@ def _pack_argument(position: int, value: object) -> bytes:
 
 def pack_regions(regions: Sequence[Region]) -> ctypes.Array[_PackedRegion]:
     packed = [
-        _PackedRegion(r.name.encode(), r.address, r.nbytes, r.itemsize, r.writable, r.initialized)
-        for r in regions
+        _PackedRegion(
+            r.name.encode(), r.address, r.nbytes, r.itemsize, r.writable, r.initialized, position
+        )
+        for position, r in enumerate(regions)
     ]
     return (_PackedRegion * len(packed))(*packed)

@@ -17,12 +17,13 @@ _DECLARATION = re.compile(
     r"(?:(?:alignas|__align__)\((?P<alignment>\d+)\)\s*)?"
     r"(?P<type>\w[\w:\s]*?(?:<.*>)?[\s*]+)(?P<variable>\w+)(?P<shape>(?:\[[^\]]*\])*);\s*"
 )
+_FRAGMENT = re.compile(r"\bfragment\b")
 # TVM appends _ptr to a buffer's name, and then a number if the name is taken.
 _POINTER_SUFFIX = re.compile(r"_ptr(?=(_\d+)?$)")
 
 
 def declaration_macros(source: str) -> str:
-    """What ``__shared__`` and ``alignas`` mean on each line; see ``include/arrays.cuh``."""
+    """What ``__shared__``, ``alignas`` and ``fragment`` mean on each line; see ``arrays.cuh``."""
     return "".join(f"#define {macro}\n" for macro in _macros(source))
 
 
@@ -30,6 +31,8 @@ def _macros(source: str) -> Iterator[str]:
     in_device_code = True
     for number, line in enumerate(_without_comments(source).split("\n"), 1):
         in_device_code = in_device_code and _LAUNCHER_START not in line
+        if _FRAGMENT.search(line):
+            yield f"SIM_FRAGMENT_{number} {_fragment_macro(number, line)}"
         shared = re.search(r"\b__shared__\b", line)
         if not shared and "alignas" not in line:
             continue
@@ -48,6 +51,14 @@ def _macros(source: str) -> Iterator[str]:
         yield f"SIM_ALIGNAS_{number}(sim_bytes) {alignas}"
 
 
+def _fragment_macro(number: int, line: str) -> str:
+    declaration = _DECLARATION.fullmatch(_FRAGMENT.sub("sim_fragment", line))
+    if not declaration or "sim_fragment<" not in declaration["type"]:
+        return "sim_fragment"
+    declare = _declare(number, "kLocal", declaration)
+    return f"Unused sim_namespace_{number}; {declare} nvcuda::wmma::sim_fragment"
+
+
 def _declare(line: int, space: str, declaration: re.Match[str]) -> str:
     variable = declaration["variable"]
     name = _POINTER_SUFFIX.sub("", variable)
@@ -57,12 +68,15 @@ def _declare(line: int, space: str, declaration: re.Match[str]) -> str:
 
 
 def kernel_table(source: str) -> str:
-    """The definition of ``sim_kernels``: each kernel's address, name and launch bound."""
+    """The definition of ``sim_kernels``: each kernel's code, name and launch bound."""
     bounds = {
         kernel["name"]: kernel["bound"] or _MAX_THREADS
         for kernel in _KERNEL.finditer(_without_comments(source))
     }
-    rows = "".join(f'{{(const void*)::{name}, "{name}", {n}}}, ' for name, n in bounds.items())
+    rows = "".join(
+        f'{{(const void*)::{name}, __stop_sim_kernel_code, "{name}", {bound}}}, '
+        for name, bound in bounds.items()
+    )
     return f'extern "C" SIM_EXPORT const sim::Kernel sim_kernels[] = {{{rows}{{}}}};\n'
 
 

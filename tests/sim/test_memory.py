@@ -13,32 +13,35 @@ ARRAYS = {
 }
 
 
-def fault_in(space, statements):
-    """The report on one thread that runs ``statements`` on ``A``, an unset array of 8 floats."""
-    declaration, name = ARRAYS[space]
-    body = f"\n{declaration}\nfloat* A = {name};\n{statements}"
-    report = fault_of(body, block=1, dynamic=32, unset=["G"], G=floats(8), Y=floats(4))
-    return report.replace(f"{space.replace('dynamic', 'shared')} {name}[", "A[")
+# For one thread, on A, an unset array of 8 floats.
+FAULTS = {
+    "A[7 + bad] = 1;": "out-of-bounds write of A[8]",
+    "A[0] = 1; Y[0] = A[-bad];": "out-of-bounds read of A[-1]",
+    "*(float4*)(A + 4 - 2 * bad) = make_float4(1, 2, 3, 4);": "misaligned write of A[2]: 16 bytes",
+    "A[2] = 1; Y[0] = A[2 + bad];": "uninitialised read of A[3]",
+    "for (int i = bad; i < 4; ++i) A[3 - i] = i; *(float4*)Y = *(float4*)A;": (
+        "uninitialised read of A[3]"
+    ),
+}
 
 
+def fault_among(statements, chosen, prefix, **options):
+    """Like ``fault_of``, with one compilation for all the statements."""
+    cases = "".join(f"if (C[0] == {i}) {{ {text} }}" for i, text in enumerate(statements))
+    case = np.array([list(statements).index(chosen)], "int32")
+    return fault_of(prefix + cases, block=1, C=case, **options)
+
+
+@pytest.mark.parametrize("statement", FAULTS)
 @pytest.mark.parametrize("space", ARRAYS)
-class TestEverySpace:
-    def test_write_past_the_end(self, space):
-        assert "out-of-bounds write of A[8]" in fault_in(space, "A[7 + bad] = 1;")
-
-    def test_read_before_the_start(self, space):
-        assert "out-of-bounds read of A[-1]" in fault_in(space, "A[0] = 1; Y[0] = A[-bad];")
-
-    def test_misaligned_vector(self, space):
-        report = fault_in(space, "*(float4*)(A + (bad ? 2 : 4)) = make_float4(1, 2, 3, 4);")
-        assert "misaligned write of A[2]: 16 bytes" in report
-
-    def test_uninitialised_read(self, space):
-        assert "uninitialised read of A[3]" in fault_in(space, "A[2] = 1; Y[0] = A[2 + bad];")
-
-    def test_partly_initialised_vector(self, space):
-        statements = "for (int i = bad; i < 4; ++i) A[3 - i] = i; *(float4*)Y = *(float4*)A;"
-        assert "uninitialised read of A[3]" in fault_in(space, statements)
+def test_a_fault_in_every_space(space, statement):
+    declaration, name = ARRAYS[space]
+    prefix = f"\n{declaration}\nfloat* A = {name};"
+    report = fault_among(
+        FAULTS, statement, prefix, dynamic=32, unset=["G"], G=floats(8), Y=floats(4)
+    )
+    array = f"{space.replace('dynamic', 'shared')} {name}["
+    assert FAULTS[statement].replace("A[", array) in report
 
 
 def test_a_report_names_buffer_kernel_block_and_thread():
@@ -90,9 +93,8 @@ LOADS = [
 
 @pytest.mark.parametrize("load", LOADS)
 def test_every_form_of_load_is_checked(load):
-    cases = "".join(f"if (C[0] == {i}) auto x = {text};" for i, text in enumerate(LOADS))
-    case = np.array([LOADS.index(load)], "int32")
-    report = fault_of(f"float* p = X + 2 * bad; {cases}", block=1, C=case, X=floats(2))
+    statements = [f"auto x = {text};" for text in LOADS]
+    report = fault_among(statements, f"auto x = {load};", "float* p = X + 2 * bad;", X=floats(2))
     assert report.startswith("out-of-bounds read of global X[2]")
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.sim.harness import fault_of, floats, run
+from tests.sim.harness import fault_of, floats, run, switch
 
 LANES = np.arange(32)
 
@@ -83,20 +83,21 @@ def test_a_bad_width():
     assert "has width 12" in fault_of("__shfl_sync(~0u, t, 0, bad ? 12 : 16);")
 
 
-@pytest.mark.parametrize(
-    ("call", "sources"),
-    [
-        ("__shfl_sync(~0u, x, 11, 8)", LANES // 8 * 8 + 3),
-        ("__shfl_up_sync(~0u, x, 3, 16)", np.where(LANES % 16 < 3, LANES, LANES - 3)),
-        ("__shfl_down_sync(~0u, x, 3, 16)", np.where(LANES % 16 > 12, LANES, LANES + 3)),
-        ("__shfl_xor_sync(~0u, x, 5)", LANES ^ 5),
-    ],
-)
+SOURCE_LANES = {
+    "__shfl_sync(~0u, x, 11, 8)": LANES // 8 * 8 + 3,
+    "__shfl_up_sync(~0u, x, 3, 16)": np.where(LANES % 16 < 3, LANES, LANES - 3),
+    "__shfl_down_sync(~0u, x, 3, 16)": np.where(LANES % 16 > 12, LANES, LANES + 3),
+    "__shfl_xor_sync(~0u, x, 5)": LANES ^ 5,
+}
+
+
+@pytest.mark.parametrize("call", SOURCE_LANES)
 @pytest.mark.parametrize("dtype", ["float16", "int64"])
-def test_shuffles(call, sources, dtype):
+def test_shuffles(call, dtype):
     x = np.random.default_rng(0).uniform(-1000, 1000, 64).astype(dtype)
-    expected = x.reshape(2, 32)[:, sources].ravel()
-    run(f"auto x = X[t]; X[t] = {call};", block=64, X=x)
+    expected = x.reshape(2, 32)[:, SOURCE_LANES[call]].ravel()
+    body = "auto x = X[t];" + switch(f"X[t] = {text};" for text in SOURCE_LANES)
+    run(body, bad=list(SOURCE_LANES).index(call), block=64, X=x)
     assert (x == expected).all()
 
 

@@ -4,6 +4,7 @@
 
 #include "globals.h"
 #include "reports.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -90,8 +91,10 @@ void check_in_buffer(Buffer& buffer, Size address, Size size, Size alignment, Ac
     report_out_of_bounds(address, size, access);
   if (address & (alignment - 1)) report_misaligned(buffer, address, size, alignment, access);
   if (buffer.space == Space::kLocal) return check_local(buffer, address, size, access);
-  for (Size piece = address; piece < address + size; piece += alignment)
+  for (Size piece = address; piece < address + size; piece += alignment) {
     check_piece(buffer, piece, alignment, access);
+    trace_access(piece, alignment, access);
+  }
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "access.h"
 #include "fault.h"
 #include "signals.h"
+#include "trace.h"
 #include "warp.h"
 
 namespace sim {
@@ -39,6 +40,7 @@ int take_stack() {
 
 void resume(Thread& thread) {
   if (thread.status == Status::kNew) {
+    thread.basic_block = 0;
     thread.stack = take_stack();
     thread.context = Fiber::start(thread.stack, thread_main);
   }
@@ -61,6 +63,7 @@ void run_warp(Thread* lanes, int count) {
     complete_warp_ops(lanes, count);
     if (!scheduler.runnable_lanes) answer_active_mask(lanes, count);
   } while (scheduler.runnable_lanes);
+  replay_warp(lanes->warp());
 }
 
 // Once no thread can run, either all have returned, or all wait at one barrier, or it is a fault.

@@ -34,6 +34,8 @@ struct Thread {
   Time time;
   // What each lane of this warp did before this time is ordered before this thread.
   Time synced_with[kWarpSize];
+  // While it is traced: the last basic block that it entered, as an offset into the kernel.
+  uint32_t basic_block;
 
   // The operation that it waits in.
   int line;

@@ -1,10 +1,9 @@
 // The calls that g++'s sanitizers put into the CUDA file. Their own libraries are not linked.
 
-#include <algorithm>
-
 #include "access.h"
 #include "block.h"
 #include "fault.h"
+#include "trace.h"
 
 using namespace sim;
 
@@ -26,7 +25,10 @@ void sim_access(const volatile void* address, Size size, Size alignment, Access 
   check_access(Size(address), size, alignment, access);
 }
 
-SIM_EXPORT void __sanitizer_cov_trace_pc() { count_step(); }
+SIM_EXPORT void __sanitizer_cov_trace_pc() {
+  count_step();
+  trace_block(Size(__builtin_return_address(0)));
+}
 
 // For an array that stays on the stack, since it was declared without `alignas`. The first
 // argument starts with the place in the source.
@@ -35,6 +37,7 @@ SIM_EXPORT void __ubsan_handle_out_of_bounds(void* details, void*) {
     const char* file;
     unsigned line;
   };
-  fail_here(format("out-of-bounds index of an array at line %u", static_cast<Place*>(details)->line));
+  unsigned line = static_cast<Place*>(details)->line;
+  fail_here(format("out-of-bounds index of an array at line %u", line));
 }
 }

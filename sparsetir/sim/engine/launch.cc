@@ -4,6 +4,7 @@
 
 #include "arrays.h"
 #include "block.h"
+#include "counts.h"
 #include "fault.h"
 
 namespace sim {
@@ -40,7 +41,8 @@ void check_launch(const LoadedKernel& loaded, Index3 blocks, Index3 threads, Siz
   unsigned count = threads.x * threads.y * threads.z;
   unsigned max_threads = std::min<unsigned>(kernel.max_threads, kMaxThreads);
   if (count > max_threads)
-    refuse_launch(kernel, format("a block has %u threads, and the limit is %u", count, max_threads));
+    refuse_launch(kernel,
+                  format("a block has %u threads, and the limit is %u", count, max_threads));
   long allowed = loaded.allowed_dynamic_bytes;
   Size limit = allowed < 0 ? kDefaultSharedBytes : allowed;
   if (dynamic_bytes > limit)
@@ -84,8 +86,11 @@ void sim_launch(const void* function, Index3 blocks, Index3 threads, Size dynami
     grid.threads[id].id = id;
     grid.threads[id].index = unflatten(id, threads);
   }
+  count_launch_start();
   for (Size block = 0; block < Size(blocks.x) * blocks.y * blocks.z; ++block) {
     blockIdx = unflatten(block, blocks);
     run_block(call, closure);
+    count_block_end();
   }
+  count_launch_end();
 }

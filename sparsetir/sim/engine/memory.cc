@@ -10,6 +10,17 @@ namespace sim {
 
 Buffer::~Buffer() { munmap(reinterpret_cast<void*>(base), mapped_bytes); }
 
+const Region& Buffer::region_at(Size address) const {
+  const Region* nearest = &regions[0];
+  for (const Region& region : regions) {
+    if (address - region.address < region.nbytes) return region;
+    if (long(address - start) > 0 &&
+        region.address + region.nbytes > nearest->address + nearest->nbytes)
+      nearest = &region;
+  }
+  return *nearest;
+}
+
 // The gaps are not reserved: an access is checked before it happens, so they need only be unused.
 Buffer& Memory::allocate(Space space, Size offset, Size capacity) {
   Size length = offset + capacity + 1;

@@ -14,6 +14,8 @@ struct Region {
   const char* name;
   Size address, nbytes, itemsize;
   bool writable, initialized;
+  // Its place in the caller's list.
+  Size position;
 };
 
 struct Buffer {
@@ -32,6 +34,8 @@ struct Buffer {
   Time launch = 0;
 
   ~Buffer();
+  // Of overlapping regions, the first that holds the address, or else the nearest.
+  const Region& region_at(Size address) const;
   // The start of the array that the running thread sees.
   Size own_start() const { return start + stride * grid.current->stack; }
   char* written_flags(Size address) const { return reinterpret_cast<char*>(address + nbytes); }

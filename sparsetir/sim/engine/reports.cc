@@ -10,21 +10,9 @@ const char* name_of(Access access) {
   return access == Access::kRead ? "read" : access == Access::kWrite ? "write" : "atomic update";
 }
 
-// Of overlapping regions, the one that holds the address, or else the nearest.
-const Region& region_at(const Buffer& buffer, Size address) {
-  const Region* nearest = &buffer.regions[0];
-  for (const Region& region : buffer.regions) {
-    if (address - region.address < region.nbytes) return region;
-    if (long(address - buffer.start) > 0 &&
-        region.address + region.nbytes > nearest->address + nearest->nbytes)
-      nearest = &region;
-  }
-  return *nearest;
-}
-
 // "shared S[3]"
 std::string describe_element(const Buffer& buffer, Size address) {
-  const Region& region = region_at(buffer, address);
+  const Region& region = buffer.region_at(address);
   bool local = buffer.space == Space::kLocal;
   long offset = address - (local ? buffer.own_start() : region.address), size = region.itemsize;
   const char* space = local ? "local" : buffer.space == Space::kGlobal ? "global" : "shared";
@@ -38,7 +26,7 @@ void report_out_of_bounds(Size address, Size size, Access access) {
   if (!buffer)
     fail_here(format("out-of-bounds %s of address 0x%lx, which is far from every buffer",
                      name_of(access), address));
-  const Region& region = region_at(*buffer, address);
+  const Region& region = buffer->region_at(address);
   std::string width = size == region.itemsize ? "" : format(" (%lu bytes)", size);
   fail_here(format("out-of-bounds %s of %s%s: %s has %lu elements", name_of(access),
                    describe_element(*buffer, address).c_str(), width.c_str(), region.name,
@@ -70,6 +58,12 @@ void report_race(const Buffer& buffer, Size address, Access access, Conflict ear
               describe_element(buffer, address).c_str(), grid.kernel->name,
               name_of(earlier.access), describe_thread(earlier.thread, earlier.time).c_str(),
               name_of(access), describe_thread(grid.current->id, grid.now).c_str()));
+}
+
+void report_bad_tile(const Buffer& buffer, Size address, const std::string& operation,
+                     const std::string& reason) {
+  fail_here(format("bad tile: %s is given %s, but %s", operation.c_str(),
+                   describe_element(buffer, address).c_str(), reason.c_str()));
 }
 
 void report_host_access(const Buffer& buffer, Size address, Access access) {

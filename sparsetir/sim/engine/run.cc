@@ -3,10 +3,12 @@
 #include "access.h"
 #include "arrays.h"
 #include "block.h"
+#include "counts.h"
 #include "fault.h"
 #include "globals.h"
 #include "launch.h"
 #include "signals.h"
+#include "trace.h"
 
 namespace sim {
 namespace {
@@ -42,9 +44,11 @@ void sim_launcher_error(const char* const* parts, int count) {
 
 // Returns the fault, which lasts until the next run, or null.
 extern "C" SIM_EXPORT const char* sim_run(Launcher launcher, const Kernel* kernels, void* args,
-                                          int arg_count, const Region* regions, Size region_count) {
+                                          int arg_count, const Region* regions, Size region_count,
+                                          bool profile) {
   run = {launcher, args, arg_count, regions, region_count};
   use_kernels(kernels);
+  reset_counts(profile);
   catch_signals();
   run.fault = catch_fault(run_launcher);
   release_signals();
@@ -53,6 +57,9 @@ extern "C" SIM_EXPORT const char* sim_run(Launcher launcher, const Kernel* kerne
   reset_steps();
   forget_last_read();
   forget_arrays();
+  stop_tracing();
   memory.release_all();
   return run.fault.empty() ? nullptr : run.fault.c_str();
 }
+
+extern "C" SIM_EXPORT const char* sim_counts() { return counts_as_json().c_str(); }

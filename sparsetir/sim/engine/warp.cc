@@ -10,11 +10,7 @@
 namespace sim {
 namespace {
 
-std::string describe_op(const Thread& thread) {
-  static const char* const names[] = {"__syncwarp", "__shfl_sync", "__shfl_up_sync",
-                                      "__shfl_down_sync", "__shfl_xor_sync"};
-  return format("%s with mask 0x%08x at line %d", names[int(thread.op)], thread.mask, thread.line);
-}
+bool is_matrix_op(WarpOp op) { return op >= WarpOp::kFillFragment; }
 
 // As CUDA defines it, nobody waits for a lane that has returned or that the block does not have.
 bool is_gone(Thread& thread, int lane) {
@@ -32,6 +28,8 @@ int absent_lane(Thread& thread) {
     const Thread& other = thread.lanes()[lane];
     if (other.status != Status::kAtWarpOp || other.op != thread.op || other.mask != thread.mask)
       return lane;
+    // Shuffles on two branches may pair up, but a matrix operation must be one instruction.
+    if (is_matrix_op(thread.op) && other.line != thread.line) return lane;
   }
   return -1;
 }
@@ -75,6 +73,10 @@ void try_to_complete(Thread& thread) {
   uint32_t members = 0;
   for (uint32_t rest = thread.mask; rest; rest &= rest - 1)
     if (!is_gone(thread, lowest_lane(rest))) members |= rest & -rest;
+  if (is_matrix_op(thread.op) && ~members)
+    fail(locate(format("divergent warp: %s needs all 32 lanes, and lane %d is not running",
+                       describe_op(thread).c_str(), lowest_lane(~members)),
+                thread));
   if (thread.op == WarpOp::kSync) order_lanes(lanes, members);
   for (uint32_t rest = members; rest; rest &= rest - 1) {
     Thread& member = lanes[lowest_lane(rest)];
@@ -114,6 +116,21 @@ Thread& begin_op(WarpOp op, uint32_t mask, int line) {
 }
 
 }  // namespace
+
+std::string describe_op(const Thread& thread) {
+  static const char* const names[] = {
+      "__syncwarp", "__shfl_sync", "__shfl_up_sync", "__shfl_down_sync", "__shfl_xor_sync",
+      "fill_fragment", "load_matrix_sync", "store_matrix_sync", "mma_sync"};
+  const char* name = names[int(thread.op)];
+  if (is_matrix_op(thread.op)) return format("%s at line %d", name, thread.line);
+  return format("%s with mask 0x%08x at line %d", name, thread.mask, thread.line);
+}
+
+void meet_whole_warp(WarpOp op, int line, const void* call) {
+  Thread& thread = begin_op(op, ~0u, line);
+  thread.value = Size(call);
+  meet(thread);
+}
 
 void complete_warp_ops(Thread* lanes, int count) {
   for (int lane = 0; lane < count; ++lane)

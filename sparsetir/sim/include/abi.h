@@ -13,11 +13,25 @@ struct Index3 {
 
 enum class Access { kRead, kWrite, kAtomic, kAtomicExchange, kCompareAndSwap };
 enum class Space { kGlobal, kShared, kDynamicShared, kLocal };
-enum class WarpOp { kSync, kShuffle, kShuffleUp, kShuffleDown, kShuffleXor };
+enum class WarpOp {
+  kSync, kShuffle, kShuffleUp, kShuffleDown, kShuffleXor,
+  kFillFragment, kLoadMatrix, kStoreMatrix, kMultiplyMatrices
+};
+
+// One lane's share of a matrix. A transposed one is held column by column.
+struct Fragment {
+  Size address;
+  int rows, columns;
+  Size itemsize;
+  int fraction_bits;
+  bool transposed;
+};
 
 // A row of the table of kernels. A null function ends the table.
 struct Kernel {
   const void* function;
+  // The end of the section that holds the kernels and no other function.
+  const void* code_end;
   const char* name;
   unsigned max_threads;
 };
@@ -36,6 +50,11 @@ SIM_EXPORT void sim_sync_warp(unsigned mask, int line);
 SIM_EXPORT sim::Size sim_shuffle(sim::WarpOp op, int line, unsigned mask, sim::Size value,
                                  int operand, int width);
 SIM_EXPORT unsigned sim_active_mask(int line);
+SIM_EXPORT void sim_fill_fragment(int line, const sim::Fragment& to, unsigned bits);
+SIM_EXPORT void sim_move_matrix(sim::WarpOp op, int line, const sim::Fragment& held,
+                                const void* tile, unsigned stride, bool column_major);
+SIM_EXPORT void sim_multiply_matrices(int line, const sim::Fragment& d, const sim::Fragment& a,
+                                      const sim::Fragment& b, const sim::Fragment& c);
 SIM_EXPORT float sim_widen(unsigned short bits, int fraction_bits);
 SIM_EXPORT unsigned short sim_narrow(double value, int fraction_bits);
 

@@ -7,7 +7,10 @@
 #define __CUDACC_VER_MAJOR__ 13
 #define __CUDACC_VER_MINOR__ 0
 
-#define __global__
+// The linker marks the end of a section with such a symbol.
+extern "C" __attribute__((visibility("hidden"))) const char __stop_sim_kernel_code[];
+
+#define __global__ __attribute__((section("sim_kernel_code")))
 #define __device__
 #define __host__
 #define __forceinline__ inline

@@ -1,0 +1,28 @@
+// Recovers a warp's instructions from lanes that ran one after another.
+//
+// Each lane notes the basic blocks that it enters and the accesses that it makes. The notes are
+// then replayed in lockstep, as the hardware would have run them.
+#pragma once
+
+#include "grid.h"
+
+namespace sim {
+
+// The machine code whose blocks are noted. Empty unless a launch is being profiled.
+struct TracedCode {
+  Size start, nbytes;
+};
+inline TracedCode traced_code;
+
+void start_tracing(const Kernel& kernel);
+void stop_tracing();
+
+// Each of these concerns the running thread, and does nothing unless it is traced.
+void trace_block(Size code_address);
+void trace_access(Size address, Size width, Access access);
+void trace_multiplication();
+
+// Counts what the lanes of the warp have done since the last barrier.
+void replay_warp(int warp);
+
+}  // namespace sim
