@@ -6,6 +6,7 @@ from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block
 from sparsetir.ir.program import LEVEL_KEY, Stage, decode, encode, has_tables
 from sparsetir.ir.verify import verify
+from sparsetir.script.loops import bind_loop_variables
 from sparsetir.script.state import Declarations
 
 
@@ -14,7 +15,7 @@ def assemble(parsed: tirx.PrimFunc, declarations: Declarations) -> tirx.PrimFunc
     body = rewrite.transform(program.body, Block, _without_own_scalars)
     if not (declarations.axes or declarations.domains or has_tables(parsed)):
         return parsed if nodes.same(body, program.body) else encode(program.update(body=body))
-    program = program.update(body=body)
+    program = program.update(body=bind_loop_variables(body))
     if not has_tables(parsed):
         assumed = Stage.I if declarations.axes else Stage.III
         program = program.update(

@@ -4,7 +4,7 @@ import contextlib
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from tvm import ir, tirx
 from tvm.script import tirx as stock
@@ -18,7 +18,7 @@ from sparsetir.ir.iteration import ITERATION_KEY, check_order, describe_vars
 from sparsetir.script import state
 from sparsetir.script.state import DeclaredAxis, Scope
 
-Size = int | Expr
+Size: TypeAlias = int | Expr
 _INDEX_TYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
 
 

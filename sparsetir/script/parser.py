@@ -184,7 +184,10 @@ class _Checks:
             self.parser.report_error(node, message)
 
     def _check_visible_in_init(self, node: Any) -> None:
-        """An init runs at the spatial points alone, where a reduction variable has no value."""
+        """An init runs at the spatial points alone, where a reduction variable has no value.
+
+        A sparse one is let through: as the index of a scatter, it names the rows to initialise.
+        """
         scopes, value = self.declarations.scopes, self._value(node)
         if not isinstance(value, nodes.Var):
             return
@@ -192,7 +195,7 @@ class _Checks:
             if inner.kind != "init":
                 continue
             parents = parent_vars(outer.variables)
-            visible = {var for var in outer.variables if not var.is_reduction}
+            visible = {v for v in outer.variables if not v.is_reduction or v.axis.is_sparse}
             for var in reversed(outer.variables):
                 if var in visible and (parent := parents[var]) is not None:
                     visible.add(parent)

@@ -116,7 +116,7 @@ class _Declarations:
         return lines
 
     def parameters(self, func: ast.FunctionDef, sizes: list[ast.stmt]) -> list[ast.stmt]:
-        """Turns matched parameters back into handles, and returns the statements that match them."""
+        """Turns matched parameters back into handles, and returns the lines that match them."""
         lines = []
         known = {arg.arg for arg in func.args.args}
         known |= {n.id for stmt in sizes for n in ast.walk(stmt) if isinstance(n, ast.Name)}
