@@ -34,4 +34,4 @@ class Interpreter(Executor):
 def _bytes(region: Region) -> np.ndarray:
     if region.nbytes == 0:
         return np.empty(0, np.uint8)
-    return np.frombuffer((ctypes.c_char * region.nbytes).from_address(region.address), np.uint8)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * region.nbytes).from_address(region.address))

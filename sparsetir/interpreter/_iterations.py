@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
-from sparsetir._tvm.nodes import Realize, Stmt
+from sparsetir._tvm.nodes import Realize, Stmt, Var
 from sparsetir.interpreter import _inits
 from sparsetir.interpreter._buffers import compile_allocation
 from sparsetir.interpreter._inits import Domain
@@ -69,6 +69,8 @@ class Iterations:
         for stmt in reversed(path):
             if isinstance(stmt, tirx.For) and rewrite.uses(init, [stmt.loop_var]):
                 init = nodes.with_loop(stmt, body=init)
+            elif _is_plain_block(stmt) and rewrite.uses(init, _variables_of(stmt)):
+                init = nodes.with_realize(stmt, body=init, init=None, alloc_buffers=[])
         domain = _inits.first_writer_domain(init, store, scope.variables, scope)
         part = _inits.with_only(init, [store])
         # What is computed on the way to the init has no value in a row that is not visited.
@@ -77,6 +79,14 @@ class Iterations:
         if domain.widened.keys().isdisjoint(enclosing) or rewrite.uses(part, unknown):
             return None
         return _unless_visited(self._init_body(part, domain, scope), domain, enclosing, scope)
+
+
+def _is_plain_block(stmt: Stmt) -> bool:
+    return isinstance(stmt, Realize) and not is_iteration(stmt)
+
+
+def _variables_of(realize: Realize) -> list[Var]:
+    return [iter_var.var for iter_var in realize.block.iter_vars]
 
 
 def _unless_visited(
