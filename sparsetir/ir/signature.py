@@ -43,7 +43,6 @@ _OPERATORS = {
     tirx.Mod: "truncmod",
     tirx.Select: "select",
 }
-_READ_ONLY_ACCESS = 1
 
 
 def free_sizes(program: Program) -> list[Var]:
@@ -94,28 +93,13 @@ def _size_variables(program: Program) -> list[Var]:
     return list(dict.fromkeys(filter(nodes.is_scalar, rewrite.find(found, Var))))
 
 
-def _written(program: Program) -> set[Var]:
-    """The buffers that are stored to, and those whose pointer goes where it may be."""
-    written = rewrite.written_buffers(program.body)
-    pending = [program.body]
-    while pending:
-        node = pending.pop()
-        if nodes.is_call(node, "buffer_data"):
-            written.add(node.args[0])
-        elif not (
-            nodes.is_call(node, "tvm_access_ptr")
-            and nodes.as_int(node.args[4]) == _READ_ONLY_ACCESS
-        ):
-            pending += rewrite.children(node)
-    return written
-
-
 class _Describer:
     def __init__(
         self, program: Program, workspaces: Sequence[Var], alignments: Mapping[str, int]
     ) -> None:
         self.program, self.alignments = program, alignments
-        self.written, self.used = _written(program), rewrite.used_vars(program.body)
+        self.written = rewrite.written_buffers(program.body)
+        self.used = rewrite.used_vars(program.body)
         shapes = [nodes.shape_of(workspace) for workspace in workspaces]
         self.size_variables = set(_size_variables(program)).union(*map(rewrite.used_vars, shapes))
         self.index_arrays: dict[str, tuple[Axis, str]] = {}

@@ -36,10 +36,9 @@ def name_arguments(
 ) -> list[Parameter]:
     """The parameter of each argument. Positions count the parameters that are still open."""
     taken = {*bound.scalars, *bound.views}
-    taken.update(sizes.names_in(*(extent.size for extent in bound.extents)))
-    if bound.extents:
-        # A matrix brings the number of its entries too.
-        taken.update(sizes.names_in(*(extent.buffer.shape[0] for extent in bound.extents)))
+    for extent in bound.extents:
+        # A matrix brings its shape, the number of its entries and the size of its blocks.
+        taken.update(sizes.names_in(extent.size, *extent.buffer.shape))
     remaining = [param for param in signature.params if param.name not in taken]
     if len(args) > len(remaining):
         raise InputError(

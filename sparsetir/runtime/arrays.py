@@ -64,7 +64,12 @@ def empty(shape: Sequence[int], dtype: str, like: Any) -> Any:
         return aligned(shape, numpy_dtype(dtype))
     if is_tensor(like):
         torch = sys.modules["torch"]
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+        # By keyword, torch parses the shape in half the time.
+        return torch.empty(size=shape, dtype=getattr(torch, dtype), device=like.device)
+    return _empty_by_dlpack(shape, dtype, like)
+
+
+def _empty_by_dlpack(shape: Sequence[int], dtype: str, like: Any) -> Any:
     if not hasattr(like, "__dlpack_device__"):
         raise InputError(f"expected an array, but got {type(like).__name__}")
     from_dlpack = getattr(_namespace_of(like), "from_dlpack", None)
@@ -74,7 +79,8 @@ def empty(shape: Sequence[int], dtype: str, like: Any) -> Any:
         array = torch.empty(shape, dtype=getattr(torch, dtype), device=f"cuda:{index}")
     elif numpy_dtype(dtype).isbuiltin == 1:
         array = aligned(shape, numpy_dtype(dtype))
-    elif from_dlpack and (torch := sys.modules.get("torch")):
+    elif from_dlpack and "torch" in sys.modules:
+        torch = sys.modules["torch"]
         # NumPy cannot export the types that ml_dtypes adds.
         array = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
     else:
@@ -85,7 +91,10 @@ def empty(shape: Sequence[int], dtype: str, like: Any) -> Any:
 def _namespace_of(array: Any) -> Any:
     if hasattr(array, "__array_namespace__"):
         return array.__array_namespace__()
-    return sys.modules.get(type(array).__module__.partition(".")[0])
+    package = type(array).__module__
+    while package and not hasattr(sys.modules.get(package), "from_dlpack"):
+        package = package.rpartition(".")[0]
+    return sys.modules.get(package)
 
 
 class FrozenStorage(np.ndarray):

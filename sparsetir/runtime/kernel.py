@@ -1,7 +1,6 @@
 """A built kernel, as the user calls it."""
 
 import copy
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +9,13 @@ from sparsetir.runtime.arguments import Arguments
 from sparsetir.runtime.executor import Executor
 from sparsetir.runtime.launch import Launch, launcher
 from sparsetir.runtime.scalars import Number
-from sparsetir.runtime.shortcut import Shortcut, fingerprint
-from sparsetir.runtime.signature import Signature
+from sparsetir.runtime.shortcut import Shortcut
+from sparsetir.runtime.signature import Parameter, Signature
 from sparsetir.runtime.views import View
 
-# Bounds what a kernel remembers when its shapes never repeat.
-_MAX_REMEMBERED = 256
+# Bounds on what a kernel remembers, for when its shapes never repeat.
+_MAX_SHORTCUTS = 8
+_MAX_PASSED = 4096
 
 
 class Kernel:
@@ -34,21 +34,19 @@ class Kernel:
 
     def _hold(self, bound: Arguments, passed: set[tuple[Any, ...]]) -> None:
         self._bound = bound
-        self._shared = tuple(view.array for view in bound.shared.values())
+        # torch can move a tensor's memory, so each call looks at a bound one again.
+        self._tensors = {n: v.array for n, v in bound.shared.items() if arrays.is_tensor(v.array)}
+        self._tensor_values = tuple(self._tensors.values())
         # The checks that private arrays have passed, each with the sizes that it was made for.
         self._passed = passed
-        self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+        self._shortcuts: dict[tuple[Any, ...], tuple[Shortcut, ...]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        values = (*args, *kwargs.values(), *self._shared)
-        key = [*kwargs]
-        words = fingerprint(values, key)
-        if words is None:
-            self._check_and_run(args, kwargs)
-            return
-        known = self._shortcuts.get(tuple(key))
-        if known is None or not known(values, words):
-            self._check_and_run(args, kwargs, remember_as=tuple(key))
+        values = (*args, *kwargs.values(), *self._tensor_values)
+        for known in self._shortcuts.get((len(args), *kwargs), ()):
+            if known(values):
+                return
+        self._check_and_run(args, kwargs)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> "Kernel":
         """A kernel with these arguments fixed, which checks their structure only once.
@@ -90,11 +88,7 @@ class Kernel:
         return f"<Kernel {self.signature.name}({names}) for {self.target}>"
 
     def _check_and_run(
-        self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        remember_as: tuple[Any, ...] | None = None,
-        profiling: bool = False,
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], profiling: bool = False
     ) -> Any:
         signature, passed_values = self.signature, (*args, *kwargs.values())
         params = arguments.name_arguments(signature, self._bound, args, list(kwargs))
@@ -117,16 +111,22 @@ class Kernel:
         result = launch(words.copy())
         _finish_outputs(signature, given.shared, copies)
 
-        if remember_as is not None and not copies and signature.structure.isdisjoint(given.shared):
-            params += [signature.buffers[name] for name in self._bound.shared]
-            passed_values += self._shared
-            if made := shortcut.make_shortcut(
-                signature, params, passed_values, views, words, launch
-            ):
-                if len(self._shortcuts) >= _MAX_REMEMBERED:
-                    self._shortcuts.clear()
-                self._shortcuts[remember_as] = made
+        # A call that copies or scans its arrays has to do so every time.
+        if not (profiling or copies) and signature.structure.isdisjoint(given.shared):
+            guards = self._guards(params, passed_values)
+            if guards is not None:
+                made = shortcut.make_shortcut(signature, guards, given.shared, words, launch)
+                key = (len(args), *kwargs)
+                self._shortcuts[key] = (made, *self._shortcuts.get(key, ()))[:_MAX_SHORTCUTS]
         return result
+
+    def _guards(self, params: list[Parameter], values: Sequence[Any]) -> shortcut.Guards | None:
+        return shortcut.guards_for(
+            self.signature,
+            [*params, *(self.signature.buffers[name] for name in self._tensors)],
+            [*values, *self._tensor_values],
+            list(self._bound.scalars),
+        )
 
     def _launcher(self, values: Mapping[str, Number], device: str, profiling: bool) -> Launch:
         run = self.executor.profile if profiling else self.executor.run
@@ -135,15 +135,14 @@ class Kernel:
 
     def _check_contents(self, views: Mapping[str, View], values: Mapping[str, Number]) -> None:
         """Runs each check whose arrays and sizes are at hand, unless its outcome is known."""
-        array = functools.cache(lambda name: views[name].on_host())
-        contents = structure.Contents(self.signature, array, values)
+        contents = structure.Contents(self.signature, views, values)
         for number, check in enumerate(self._checks):
             key = (number, *map(values.get, check.sizes))
             if key in self._passed or None in key or not check.arrays <= views.keys():
                 continue
             check.run(contents)
             if check.arrays <= self._bound.private.keys():
-                if len(self._passed) >= _MAX_REMEMBERED * len(self._checks):
+                if len(self._passed) >= _MAX_PASSED:
                     self._passed.clear()
                 self._passed.add(key)
 

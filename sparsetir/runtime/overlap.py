@@ -1,6 +1,7 @@
 """Refuses outputs whose memory is not theirs alone."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from sparsetir.runtime.signature import Signature
 from sparsetir.runtime.views import View
 
 # Deciding whether two strided arrays meet is NP-hard. Slices of one array take a few steps.
-_MAX_WORK = 100_000
+_MAX_WORK: Any = 100_000
 
 
 def check_outputs(signature: Signature, views: Mapping[str, View]) -> None:

@@ -42,7 +42,7 @@ def infer(
 ) -> dict[str, Number]:
     """``given``, with every size that ``facts`` determine. Refuses facts that disagree."""
     values, origins = dict(given), dict[str, str]()
-    # A size that stands alone goes first: it needs no division, so it gives the plainest errors.
+    # Products go last: the other sizes need no division, so they give plainer errors.
     pending = sorted(facts, key=lambda fact: isinstance(fact.size, tuple) and fact.size[0] == "*")
     while True:
         unsettled = [fact for fact in pending if not _settle(signature, fact, values, origins)]
@@ -98,7 +98,8 @@ def check_sizes(signature: Signature, values: Mapping[str, Number]) -> None:
     def is_known(size: Size) -> bool:
         return all(name in values for name in sizes.names_in(size))
 
-    owned = [(f"axis {v.name}", (v.length, v.positions)) for v in signature.levels]
+    owned: list[tuple[str, tuple[Size, ...]]] = []
+    owned += [(f"axis {level.name}", (level.length, level.positions)) for level in signature.levels]
     owned += [(b.label, (*b.shape, b.extra)) for b in signature.buffers.values()]
     owned += [(f"the temporary {b.name}", b.shape) for b in signature.workspaces]
     for owner, formulas in owned:

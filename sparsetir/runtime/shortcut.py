@@ -2,105 +2,136 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from sparsetir.runtime import scalars, sizes
 from sparsetir.runtime.arrays import address_of, is_tensor
 from sparsetir.runtime.launch import Launch
-from sparsetir.runtime.signature import Buffer, Parameter, Scalar, Signature
+from sparsetir.runtime.signature import Buffer, Parameter, Scalar, Signature, Unused
 from sparsetir.runtime.views import View
 
-# Takes the arguments and their words. False means that it ran nothing, and all checks must run.
-Shortcut = Callable[[Sequence[Any], list[Any]], bool]
-
-_ndarray = np.ndarray
-_tensor_types: set[type] = set()
+# Takes the arguments' values. False means that it ran nothing, and that all checks must run.
+Shortcut = Callable[[Sequence[Any]], bool]
 
 
-def fingerprint(values: Sequence[Any], key: list[Any]) -> list[Any] | None:
-    """Appends to ``key`` all that the checks depend on, but for the addresses.
+@dataclass
+class Guards:
+    """What each argument must be like. An entry starts with the argument's number."""
 
-    Returns a word for each value, which is an array's address or a float itself, or else None
-    if some value is of a kind that has no shortcut.
-    """
-    words: list[Any] = []
-    for value in values:
-        kind = type(value)
-        if kind is _ndarray:
-            key.append((value.shape, value.dtype, value.flags.num))
-            words.append(address_of(value))
-        elif kind in _tensor_types:
-            try:
-                words.append(value.data_ptr())
-                is_plain = value.is_contiguous() and not value.is_neg()
-                key.append((value.shape, value.dtype, value.device, is_plain))
-            except RuntimeError:
-                # Sparse, nested and traced tensors have no address or no shape.
+    arrays: list[tuple[Any, ...]] = field(default_factory=list)
+    tensors: list[tuple[Any, ...]] = field(default_factory=list)
+    constants: list[tuple[int, type, Any]] = field(default_factory=list)
+    variables: list[tuple[int, int, Scalar]] = field(default_factory=list)
+    written_tensors: list[int] = field(default_factory=list)
+
+
+def guards_for(
+    signature: Signature, params: Sequence[Parameter], values: Sequence[Any], bound: Sequence[str]
+) -> Guards | None:
+    """None if some value is of a kind that has no shortcut. ``bound`` names the bound scalars."""
+    checked = [limit.size for limit in signature.limits]
+    checked += [end for buffer in signature.buffers.values() for end in buffer.domain or ()]
+    fixed = {*bound, *sizes.names_in(*checked)}
+    guards = Guards()
+    for k, (param, value) in enumerate(zip(params, values, strict=True)):
+        slot, kind = signature.slots[param.name], type(value)
+        if isinstance(param, Unused):
+            continue
+        if value is None:
+            guards.constants.append((k, kind, None))
+        elif isinstance(param, Scalar):
+            if not (param.is_size or param.name in fixed or params.count(param) > 1):
+                guards.variables.append((k, slot, param))
+            elif isinstance(value, int | float | np.generic):
+                guards.constants.append((k, kind, value))
+            else:
                 return None
-        elif isinstance(value, float):
-            key.append(float)
-            words.append(float(value))
-        elif value is None or isinstance(value, int | np.integer):
-            key.append((kind, value))
-            words.append(0)
+        elif isinstance(value, np.ndarray):
+            form = (kind, value.shape, value.dtype, value.flags.num)
+            guards.arrays.append((k, slot, *form, param.alignment))
+        elif is_tensor(value):
+            form = (kind, value.shape, value.dtype, value.device)
+            guards.tensors.append((k, slot, *form, param.alignment))
+            if param.written:
+                guards.written_tensors.append(k)
         else:
-            if is_tensor(value):
-                # isinstance is slow for torch's types, so the next call looks the type up.
-                _tensor_types.add(kind)
             return None
-    return words
+    return guards
 
 
 def make_shortcut(
     signature: Signature,
-    params: Sequence[Parameter],
-    values: Sequence[Any],
+    guards: Guards,
     views: Mapping[str, View],
     template: list[Any],
     launch: Launch,
-) -> Shortcut | None:
-    """``template`` holds the executor's arguments of a call that used ``values`` in place."""
-    arrays: list[tuple[int, Buffer, int]] = []
-    floats: list[tuple[int, int]] = []
-    for k, (param, value) in enumerate(zip(params, values, strict=True)):
-        if isinstance(param, Buffer) and value is not None:
-            arrays.append((k, param, views[param.name].nbytes))
-        elif isinstance(param, Scalar) and isinstance(value, float):
-            floats.append((k, signature.slots[param.name]))
-        elif isinstance(param, Scalar) and hasattr(value, "__dlpack__"):
-            # The key does not hold what is inside an array.
-            return None
-    # An empty array is never touched, so the template's stale address serves.
-    arrays = [entry for entry in arrays if entry[2]]
-    places = [(k, signature.slots[buffer.name], buffer.alignment) for k, buffer, _ in arrays]
-    apart = [
-        (k, nbytes, other, other_nbytes)
-        for k, buffer, nbytes in arrays
-        for other, other_buffer, other_nbytes in arrays
-        if k < other and (buffer.written or other_buffer.written)
-    ]
-    tensors = [k for k, buffer, _ in arrays if buffer.written and is_tensor(values[k])]
-    mark_written = version_counter() if tensors else None
+) -> Shortcut:
+    """``template`` holds the executor's arguments of a call that used ``views`` in place."""
+    arrays, tensors, written_tensors = guards.arrays, guards.tensors, guards.written_tensors
+    constants, variables = guards.constants, guards.variables
+    apart = _pairs_kept_apart(signature, views)
+    mark_written = version_counter() if written_tensors else None
 
-    def shortcut(values: Sequence[Any], words: list[Any]) -> bool:
+    # One flat function: each further Python call would add a tenth to the cost.
+    def shortcut(values: Sequence[Any]) -> bool:
         args = template.copy()
-        for k, slot, alignment in places:
-            args[slot] = address = words[k]
-            if address % alignment or not address:
+        for k, slot, kind, shape, dtype, flags, alignment in arrays:
+            value = values[k]
+            if type(value) is not kind or value.shape != shape or value.flags.num != flags:
                 return False
-        for k, nbytes, other, other_nbytes in apart:
-            if -other_nbytes < words[other] - words[k] < nbytes:
+            args[slot] = address = address_of(value)
+            if address % alignment or (value.dtype is not dtype and value.dtype != dtype):
                 return False
-        for k, slot in floats:
-            args[slot] = words[k]
+        for k, slot, kind, shape, dtype, device, alignment in tensors:
+            value = values[k]
+            if type(value) is not kind or value.dtype is not dtype or value.device != device:
+                return False
+            try:
+                args[slot] = address = value.data_ptr()
+                if value.shape != shape or not value.is_contiguous() or value.is_neg():
+                    return False
+            except RuntimeError:
+                # Sparse, nested and traced tensors have no address or no shape.
+                return False
+            if address % alignment or not (address or 0 in shape):
+                return False
+        for k, kind, constant in constants:
+            if type(values[k]) is not kind or values[k] != constant:
+                return False
+        for slot, other, below, above in apart:
+            if below < args[other] - args[slot] < above:
+                return False
+        for k, slot, scalar in variables:
+            if values[k] is None:
+                return False
+            args[slot] = scalars.convert(scalar, values[k])
         launch(args)
         if mark_written:
-            for k in tensors:
+            for k in written_tensors:
                 mark_written((values[k],))
         return True
 
     return shortcut
+
+
+def _pairs_kept_apart(
+    signature: Signature, views: Mapping[str, View]
+) -> list[tuple[int, int, int, int]]:
+    """Two slots, and the open range of distances between their addresses that is an overlap."""
+    spans: list[tuple[int, Buffer, int]] = [
+        (signature.slots[name], signature.buffers[name], view.nbytes)
+        for name, view in views.items()
+        if view.nbytes
+    ]
+    return [
+        (slot, other, -other_nbytes, nbytes)
+        for slot, buffer, nbytes in spans
+        for other, other_buffer, other_nbytes in spans
+        if slot < other and (buffer.written or other_buffer.written)
+    ]
 
 
 def version_counter() -> Callable[[Sequence[Any]], None]:

@@ -49,7 +49,8 @@ def plus(a: Size, b: Size) -> Size:
     return a if b == 0 else ("+", a, b)
 
 
-def names_in(*sizes: Size) -> list[str]:
+@functools.lru_cache(maxsize=4096)
+def names_in(*sizes: Size) -> tuple[str, ...]:
     """The names that the sizes mention, once each, in order."""
     found: list[str] = []
     for size in sizes:
@@ -57,7 +58,7 @@ def names_in(*sizes: Size) -> list[str]:
             found.append(size)
         elif isinstance(size, tuple):
             found += names_in(*size[1:])
-    return list(dict.fromkeys(found))
+    return tuple(dict.fromkeys(found))
 
 
 def evaluate(size: Size, values: Mapping[str, Any]) -> int:
@@ -79,14 +80,13 @@ def text(size: Size) -> str:
     symbol, *operands = size
     if symbol.isalpha():
         return f"{symbol}({', '.join(map(text, operands))})"
+    return f" {symbol} ".join(_operand_text(operand, symbol) for operand in operands)
 
-    def operand_text(operand: Size) -> str:
-        is_bare = not isinstance(operand, tuple) or operand[0].isalpha()
-        if is_bare or (operand[0] == "*" and symbol in ("+", "-", "*")):  # type: ignore[index]
-            return text(operand)
-        return f"({text(operand)})"
 
-    return f" {symbol} ".join(map(operand_text, operands))
+def _operand_text(operand: Size, symbol: str) -> str:
+    inner = operand[0] if isinstance(operand, tuple) else "name"
+    is_bare = inner.isalpha() or (inner == "*" and symbol in ("+", "-", "*"))
+    return text(operand) if is_bare else f"({text(operand)})"
 
 
 def with_value(size: Size, values: Mapping[str, Any]) -> str:

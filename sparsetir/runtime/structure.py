@@ -11,14 +11,22 @@ from sparsetir.runtime import scans, sizes
 from sparsetir.runtime.scalars import Number
 from sparsetir.runtime.signature import Buffer, Level, Signature
 from sparsetir.runtime.sizes import Size
+from sparsetir.runtime.views import View
 
 
-class Contents(NamedTuple):
+class Contents:
     """The flat arrays and the sizes of one call."""
 
-    signature: Signature
-    array: Callable[[str], np.ndarray]
-    values: Mapping[str, Number]
+    def __init__(
+        self, signature: Signature, views: Mapping[str, View], values: Mapping[str, Number]
+    ) -> None:
+        self.signature, self.views, self.values = signature, views, values
+        self._on_host: dict[str, np.ndarray] = {}
+
+    def array(self, name: str) -> np.ndarray:
+        if name not in self._on_host:
+            self._on_host[name] = self.views[name].on_host()
+        return self._on_host[name]
 
     def label(self, name: str) -> str:
         return self.signature.buffers[name].label
@@ -66,7 +74,7 @@ def checks_of(signature: Signature) -> list[Check]:
         checks += _row_checks(signature, level)
     for buffer in signature.buffers.values():
         if buffer.domain:
-            names = tuple(sizes.names_in(*buffer.domain))
+            names = sizes.names_in(*buffer.domain)
             checks.append(Check(partial(_domain, buffer), frozenset([buffer.name]), names))
     return checks
 
@@ -75,7 +83,7 @@ def _check(
     run: Callable[[Contents], None], arrays: list[str | None], level: Level, *more: Size
 ) -> Check:
     names = sizes.names_in(level.rows, level.positions, *more)
-    return Check(run, frozenset(filter(None, arrays)), tuple(names))
+    return Check(run, frozenset(filter(None, arrays)), names)
 
 
 def _row_checks(signature: Signature, level: Level) -> Iterator[Check]:

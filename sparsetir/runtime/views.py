@@ -70,7 +70,7 @@ class NumpyView(View):
         uploads = {} if storage is None else storage.uploads
         key = (device, self.address, self.shape, self.strides, self.dtype)
         if key not in uploads:
-            uploads[key] = as_tensor(self.array).to(device)
+            uploads[key] = _as_tensor(self.array).to(device)
         return TorchView(uploads[key])
 
     def assign(self, source: View) -> None:
@@ -110,15 +110,11 @@ class TorchView(View):
         return np.from_dlpack(self.array.detach().cpu().resolve_neg()).reshape(-1)
 
 
-def as_tensor(array: np.ndarray) -> Any:
-    """A copy of ``array`` as a torch tensor on the host. As bytes, it can have any dtype."""
+def _as_tensor(array: np.ndarray) -> Any:
+    """A torch tensor on the host. torch takes neither bfloat16 nor read-only arrays from NumPy."""
     torch = cuda.require_torch()
-    tensor = torch.empty(array.shape, dtype=getattr(torch, str(array.dtype)), device="cpu")
-    if array.size:
-        view = TorchView(tensor)
-        raw = dlpack.raw_view(view.address, view.shape, view.strides, view.itemsize, tensor)
-        raw.view(array.dtype)[...] = array
-    return tensor
+    bits = array.copy(order="C").view(f"int{8 * array.itemsize}")
+    return torch.from_numpy(bits).view(getattr(torch, str(array.dtype)))
 
 
 def view_of(value: Any, label: str) -> View:
