@@ -6,13 +6,15 @@ from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block
 from sparsetir.ir.program import LEVEL_KEY, Stage, decode, encode, has_tables
 from sparsetir.ir.verify import verify
+from sparsetir.script.extents import restore_loops
 from sparsetir.script.loops import bind_loop_variables
 from sparsetir.script.state import Declarations
 
 
 def assemble(parsed: tirx.PrimFunc, declarations: Declarations) -> tirx.PrimFunc:
     program = decode(parsed)
-    body = rewrite.transform(program.body, Block, _without_own_scalars)
+    body = restore_loops(program.body, declarations.loop_extents)
+    body = rewrite.transform(body, Block, _without_own_scalars)
     if not (declarations.axes or declarations.domains or has_tables(parsed)):
         return parsed if nodes.same(body, program.body) else encode(program.update(body=body))
     program = program.update(body=bind_loop_variables(body))

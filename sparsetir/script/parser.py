@@ -11,7 +11,7 @@ from sparsetir._tvm import nodes, parsing
 from sparsetir._tvm.parsing import Parser, doc
 from sparsetir.errors import ProgramError
 from sparsetir.ir.iteration import parent_vars
-from sparsetir.script import state
+from sparsetir.script import extents, state
 from sparsetir.script.assemble import assemble
 from sparsetir.script.constructs import IterationScope
 from sparsetir.script.state import Declarations, Scope
@@ -73,6 +73,8 @@ class _Checks:
 
     def __init__(self, parser: Parser, declarations: Declarations) -> None:
         self.parser, self.declarations = parser, declarations
+        # A loop's variable exists only in its body, so its extent waits for the first statement.
+        self.opened_loop: tuple[Any, Any] | None = None
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -88,6 +90,7 @@ class _Checks:
             self.stock_visit(node)
             return
         scope = self.declarations.scope
+        self._note_loop_extent(node)
         for child in parsing.syntax_children(node):
             if not isinstance(child, doc.stmt):
                 self._check_expression(child)
@@ -99,9 +102,29 @@ class _Checks:
         elif isinstance(node, doc.For | doc.While) or self._is_runtime_if(node):
             with self.declarations.inside(Scope("control")):
                 self.stock_visit(node)
+        elif isinstance(node, doc.Expr) and self._lists_regions(node.value):
+            declare = self.parser.eval_expr(node.value.func)
+            regions = [extents.region(self.parser, arg) for arg in node.value.args]
+            try:
+                declare(regions)
+            except (ValueError, TypeError, RuntimeError) as error:
+                self.parser.report_error(node, error)
         else:
             self.stock_visit(node)
         scope.has_statements = scope.has_statements or not self._is_declaration(node)
+
+    def _note_loop_extent(self, node: Any) -> None:
+        if self.opened_loop is not None:
+            target, extent = self.opened_loop
+            self.declarations.loop_extents[self._value(target)] = extent
+            self.opened_loop = None
+        if isinstance(node, doc.For) and isinstance(node.target, doc.Name):
+            extent = extents.loop_extent(self.parser, _callee(node.iter), node.iter)
+            self.opened_loop = None if extent is None else (node.target, extent)
+
+    def _lists_regions(self, call: Any) -> bool:
+        is_signature = _callee(call) in ("reads", "writes")
+        return is_signature and all(isinstance(arg, doc.Subscript) for arg in call.args)
 
     def _is_runtime_if(self, node: Any) -> bool:
         return isinstance(node, doc.If) and not isinstance(self.parser.eval_expr(node.test), bool)

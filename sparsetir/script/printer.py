@@ -9,7 +9,8 @@ from typing import Any
 from tvm import IRModule, tirx
 
 from sparsetir.ir.iteration import ITERATION_KEY
-from sparsetir.ir.program import LEVEL_KEY, TABLES_BLOCK, Stage, has_tables, stage_of
+from sparsetir.ir.program import LEVEL_KEY, TABLES_BLOCK, Stage, has_tables
+from sparsetir.script.scalars import subscript_scalars
 
 _WIDTH = 100
 _MARKS = ("path_to_underline", "path_to_annotate", "obj_to_underline", "obj_to_annotate")
@@ -18,15 +19,17 @@ _MARKS = ("path_to_underline", "path_to_annotate", "obj_to_underline", "obj_to_a
 def print_script(print_stock: Callable[[Any, Any], str], obj: Any, config: Any) -> str:
     text = print_stock(obj, config)
     functions = obj.functions.values() if isinstance(obj, IRModule) else [obj]
-    if not any(has_tables(func) and stage_of(func) != Stage.III for func in functions):
+    if not any(has_tables(func) for func in functions):
         return text
     # Marked-up text, as in the report of a structural mismatch, is not Python.
     if getattr(config, "print_line_numbers", False) or any(getattr(config, m, ()) for m in _MARKS):
         return text
     tree = ast.parse(text)
+    subscript_scalars(tree)
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
             _restore_function(node)
+    tree.body = [stmt for stmt in tree.body if not _is_idle_type_var(stmt, tree)]
     header = "# from sparsetir.script import tir as T\n"
     if not isinstance(obj, tirx.PrimFunc):
         header = "# from sparsetir.script import ir as I, tir as T\n"
@@ -35,6 +38,18 @@ def print_script(print_stock: Callable[[Any, Any], str], obj: Any, config: Any) 
 
 def _parse(text: str) -> Any:
     return ast.parse(text).body[0]
+
+
+def _is_idle_type_var(stmt: Any, tree: ast.Module) -> bool:
+    """TVM declares a signature's int64 sizes ahead of the function, where ours may need none."""
+    if not isinstance(stmt, ast.Assign):
+        return False
+    annotations = [node for node in ast.walk(tree) if isinstance(node, ast.arg)]
+    return ast.unparse(stmt.targets[0]) not in _names(*annotations)
+
+
+def _names(*trees: ast.AST) -> list[str]:
+    return [node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)]
 
 
 def _callee(node: Any) -> str:
@@ -65,7 +80,7 @@ def _restore_function(func: ast.FunctionDef) -> None:
         return
     prefix = last.items[0].context_expr.func.value.id
     rest = [stmt for stmt in func.body[:-1] if stmt not in attrs]
-    sizes = [stmt for stmt in rest if _declares_size(stmt)]
+    sizes = [stmt for stmt in (*rest, *last.body) if _declares_size(stmt)]
     rest = [stmt for stmt in rest if stmt not in sizes]
     declarations = _Declarations(prefix, _annotations(last))
     matched = declarations.parameters(func, sizes)
@@ -118,16 +133,15 @@ class _Declarations:
     def parameters(self, func: ast.FunctionDef, sizes: list[ast.stmt]) -> list[ast.stmt]:
         """Turns matched parameters back into handles, and returns the lines that match them."""
         lines = []
-        known = {arg.arg for arg in func.args.args}
-        known |= {n.id for stmt in sizes for n in ast.walk(stmt) if isinstance(n, ast.Name)}
+        known = {self.prefix, *(arg.arg for arg in func.args.args), *_names(*sizes)}
         for arg in func.args.args:
             name, buffer = arg.arg, arg.annotation
             if not isinstance(buffer, ast.Call) or getattr(buffer.func, "attr", "") != "Buffer":
                 continue
-            if name not in self.handles:
-                _quote_sizes(buffer)
-                continue
             sizes += self._unquote_sizes(buffer, known)
+            if name not in self.handles:
+                _quote_sizes(buffer, self.prefix)
+                continue
             handle = self.handles[name]
             arg.arg, arg.annotation = handle, _parse(f"{self.prefix}.handle").value
             if name in self.buffers:
@@ -139,16 +153,15 @@ class _Declarations:
         return lines
 
     def _unquote_sizes(self, buffer: ast.Call, known: set[str]) -> list[ast.stmt]:
-        """TVM quotes a size where a signature first mentions it, which also declares it."""
+        """TVM quotes a size where a signature first mentions it, which declares it as int64."""
         shape: Any = buffer.args[0]
         shape.elts = [
             _parse(size.value).value if isinstance(getattr(size, "value", 0), str) else size
             for size in shape.elts
         ]
-        names = [n.id for n in ast.walk(shape) if isinstance(n, ast.Name) and n.id != self.prefix]
-        new = [name for name in dict.fromkeys(names) if name not in known]
+        new = [name for name in dict.fromkeys(_names(shape)) if name not in known]
         known.update(new)
-        return [_parse(f"{name} = {self.prefix}.int32()") for name in new]
+        return [_parse(f"{name} = {self.prefix}.int64()") for name in new]
 
     def temporary(self, stmt: Any) -> ast.stmt:
         name = stmt.targets[0].id
@@ -177,13 +190,11 @@ class _Declarations:
         ]
 
 
-def _quote_sizes(buffer: ast.Call) -> None:
+def _quote_sizes(buffer: ast.Call, prefix: str) -> None:
     """A size may have been declared by a parameter that is now a handle; quoting redeclares it."""
     shape: Any = buffer.args[0]
     shape.elts = [
-        ast.Constant(ast.unparse(size))
-        if any(isinstance(n, ast.Name) for n in ast.walk(size)) and not isinstance(size, ast.Call)
-        else size
+        ast.Constant(ast.unparse(size)) if set(_names(size)) - {prefix} else size
         for size in shape.elts
     ]
 

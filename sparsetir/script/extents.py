@@ -1,0 +1,58 @@
+"""Keeps the extents of loops and regions as they are written.
+
+TVM prints a span as ``start`` and ``start + extent``, and its parser simplifies the difference.
+What comes back has the same value but often another form, so it is not an equal function.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tvm import ir, tirx
+
+from sparsetir._tvm import nodes, rewrite
+from sparsetir._tvm.nodes import Expr, Stmt, Var
+from sparsetir._tvm.parsing import Parser, doc
+
+_LOOPS = ("range", "serial", "parallel", "vectorized", "unroll", "thread_binding")
+
+
+def _written_extent(start: Any, stop: Any) -> Expr | None:
+    if not nodes.is_scalar(stop):
+        return None
+    if nodes.as_int(start) == 0:
+        return stop
+    is_sum = isinstance(stop, tirx.Add) and nodes.same_index(stop.a, nodes.integer(start))
+    return stop.b if is_sum else None
+
+
+def loop_extent(parser: Parser, callee: str | None, call: Any) -> Expr | None:
+    """The extent of ``for _ in call``, where the text shows one."""
+    if callee not in _LOOPS or any(isinstance(arg, doc.Starred) for arg in call.args):
+        return None
+    ends = [parser.eval_expr(arg) for arg in call.args[:2]]
+    ends = [end for end in ends if not isinstance(end, str)]
+    return _written_extent(*[0, *ends][-2:]) if ends else None
+
+
+def restore_loops(body: Stmt, extents: Mapping[Var, Expr]) -> Stmt:
+    def restore(loop: Stmt) -> Stmt:
+        # An extent that turned out constant is worth more, to vectorize and unroll.
+        if loop.loop_var not in extents or nodes.as_int(loop.extent) is not None:
+            return loop
+        return nodes.with_loop(loop, extent=extents[loop.loop_var])
+
+    return rewrite.transform(body, tirx.For, restore) if extents else body
+
+
+def region(parser: Parser, node: Any) -> Any:
+    """The value of a subscript in ``T.reads`` or ``T.writes``."""
+    parsed = parser.eval_expr(node)
+    if not isinstance(parsed, ir.TensorRegion):
+        return parsed
+    spans = [(span.min, span.extent) for span in parsed.region]
+    for dim, index in enumerate(getattr(node.slice, "elts", [node.slice])):
+        if isinstance(index, doc.Slice) and index.lower and index.upper:
+            extent = _written_extent(parser.eval_expr(index.lower), parser.eval_expr(index.upper))
+            if extent is not None:
+                spans[dim] = (spans[dim][0], extent)
+    return nodes.region(parsed.source, spans)

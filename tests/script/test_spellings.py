@@ -1,0 +1,42 @@
+"""The spellings of 2023 give the same functions as today's."""
+
+from tvm.ir import assert_structural_equal
+
+from sparsetir.script import from_source
+
+KERNEL = """
+@T.prim_func
+def kernel(a: T.handle, B: T.Buffer((4,), "float32")):
+    T.func_attr({"tirx.noalias": True})
+    n = T.int32()
+    I = T.dense_fixed(n)
+    A = T.match_sparse_buffer(a, (I,))
+    Scratch = T.sblock_alloc_buffer((4,))
+    with T.sp_iter([I], "S", "exp") as [i]:
+        T.sp_iter_attr({"preprocess": True})
+        Scratch[i] = T.exp(A[i])
+    for k in range(4):
+        with T.sblock("copy"):
+            T.sblock_attr({"note": 1})
+            vk = T.axis.spatial(4, k)
+            B[vk] = Scratch[vk]
+"""
+OLD_FOR_NEW = {
+    'T.Buffer((4,), "float32")': 'T.Buffer[(4,), "float32"]',
+    "tirx.noalias": "tir.noalias",
+    "T.int32()": 'T.var("int32")',
+    "T.sblock_alloc_buffer": "T.alloc_buffer",
+    "T.sp_iter(": "T.iter(",
+    "T.sp_iter_attr": "T.iter_attr",
+    "T.exp(A[i])": 'T.exp(A[i], dtype="float32")',
+    "T.sblock(": "T.block(",
+    "T.sblock_attr": "T.block_attr",
+}
+
+
+def test_old_spellings():
+    old = KERNEL
+    for new_spelling, old_spelling in OLD_FOR_NEW.items():
+        assert new_spelling in old
+        old = old.replace(new_spelling, old_spelling)
+    assert_structural_equal(from_source(old), from_source(KERNEL))
