@@ -1,7 +1,7 @@
 """Small constructors and queries for TVM's expressions and statements."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tvm_ffi
@@ -57,6 +57,10 @@ def integer(value: int | Expr, dtype: str = "int32") -> Expr:
     return tirx.IntImm("int64" if abs(value) > _INT32_MAX else dtype, int(value))
 
 
+def unsigned(value: int) -> Expr:
+    return tirx.const(value, "uint32")
+
+
 def as_int(value: int | Expr | None) -> int | None:
     """The value of an integer constant, else None."""
     if isinstance(value, tirx.IntImm):
@@ -79,6 +83,26 @@ def times(a: Expr, b: Expr) -> Expr:
     if x is None or y is None:
         return a * b
     return integer(x * y, wider(dtype_of(a), dtype_of(b)))
+
+
+def in_int64(value: Expr) -> Expr:
+    """``value`` with its sums and products computed in int64, so that they do not wrap."""
+    match value:
+        case tirx.Add():
+            return in_int64(value.a) + in_int64(value.b)
+        case tirx.Sub():
+            return in_int64(value.a) - in_int64(value.b)
+        case tirx.Mul():
+            return in_int64(value.a) * in_int64(value.b)
+        case tirx.Cast() if dtype_of(value) == "int64" and dtype_of(value.value) == "int32":
+            return in_int64(value.value)
+        case tirx.Ramp():
+            return tirx.Ramp(in_int64(value.base), in_int64(value.stride), value.lanes)
+    return cast(value, "int64")
+
+
+def at_least_zero(value: Expr) -> Expr:
+    return tirx.max(value, integer(0, dtype_of(value)))
 
 
 def product(factors: Iterable[Expr]) -> Expr:
@@ -151,6 +175,12 @@ def new_buffer(
     return tirx.decl_buffer(extents, dtype, name, scope=scope, data_alignment=align, layout=None)
 
 
+def declaration(buffer: Var, address: Expr) -> Stmt:
+    """Declares ``buffer`` over the memory at a pointer or an integer address."""
+    pointer = ir.PointerType(ir.PrimType(dtype_of(buffer)), scope_of(buffer))
+    return tirx.DeclBuffer(buffer, data=tirx.reinterpret(pointer, address))
+
+
 def region(buffer: Var, spans: Iterable[tuple[Expr, Expr]]) -> Any:
     """A region of ``buffer``, from the start and the extent of each dimension."""
     ranges = [ir.Range.from_min_extent(lo, cast(n, dtype_of(lo))) for lo, n in spans]
@@ -208,9 +238,22 @@ def loop(
     return tirx.For(var, integer(0, dtype), extent, kind, body, binding, annotations)
 
 
+def new_loop(
+    name: str,
+    extent: Expr | int,
+    body: Callable[[Var], Stmt],
+    kind: int = SERIAL,
+    thread: str | None = None,
+) -> Stmt:
+    """A loop over a new variable of the extent's type."""
+    var = Var(name, wider(dtype_of(integer(extent))))
+    return loop(var, extent, body(var), kind, thread)
+
+
 def thread_of(stmt: Stmt) -> str | None:
     """The thread axis that a loop is bound to."""
-    return str(stmt.thread_binding.thread_tag) if stmt.kind == THREAD_BOUND else None
+    is_bound = isinstance(stmt, tirx.For) and stmt.kind == THREAD_BOUND
+    return str(stmt.thread_binding.thread_tag) if is_bound else None
 
 
 def with_loop(stmt: Stmt, **changes: Any) -> Stmt:

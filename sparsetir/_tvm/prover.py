@@ -20,7 +20,8 @@ class Facts:
     conditions: tuple[Expr, ...] = ()
 
     def within(self, var: Var, extent: Expr) -> "Facts":
-        return Facts((*self.extents, (var, extent)), self.conditions)
+        others = (pair for pair in self.extents if not pair[0].same_as(var))
+        return Facts((*others, (var, extent)), self.conditions)
 
     def given(self, condition: Expr) -> "Facts":
         return Facts(self.extents, (*self.conditions, *nodes.conjuncts(condition)))

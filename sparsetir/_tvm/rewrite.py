@@ -90,6 +90,20 @@ def walk(root: Any) -> Iterator[Any]:
         pending += reversed(children(node))
 
 
+def substatements(stmt: Stmt) -> list[Stmt]:
+    return [child for child in children(stmt) if isinstance(child, Stmt)]
+
+
+def find_statements(root: Stmt, wanted: Callable[[Stmt], object]) -> list[Stmt]:
+    """Like ``find``, but faster, as it passes over expressions."""
+    found = [root] if wanted(root) else []
+    return found + [x for child in substatements(root) for x in find_statements(child, wanted)]
+
+
+def loops_in(root: Stmt) -> list[Stmt]:
+    return find_statements(root, lambda stmt: isinstance(stmt, tirx.For))
+
+
 def find(root: Any, kind: Any) -> list[Any]:
     return [node for node in walk(root) if isinstance(node, kind)]
 
@@ -118,6 +132,8 @@ def written_buffers(root: Any) -> set[Var]:
             written |= {region.source for region in node.writes}
         elif nodes.is_call(node, "address_of") and isinstance(node.args[0], Load):
             written.add(node.args[0].source)
+        elif nodes.is_call(node, "buffer_data"):
+            written.add(node.args[0])
     return written
 
 
@@ -279,6 +295,19 @@ class _Transform(Rewriter):
 def transform(root: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """``root`` with ``change`` applied to each node of a kind, children first."""
     return _Transform(kind, change).visit(root)
+
+
+class _Shallow(Rewriter):
+    def __init__(self, change: Callable[[Stmt], Stmt]) -> None:
+        self.change = change
+
+    def visit(self, node: Any) -> Any:
+        return self.change(node) if isinstance(node, Stmt) else node
+
+
+def map_substatements(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    """``stmt`` with ``change`` applied to the statements directly under it."""
+    return _Shallow(change).rebuild(stmt) if substatements(stmt) else stmt
 
 
 class _Replacement(Rewriter):

@@ -60,7 +60,9 @@ class _Separation(rewrite.Rewriter):
         self.enclosing = [*outer, *iteration.sp_iter_vars]
         iteration = replace(iteration, body=self.visit(iteration.body))
         self.enclosing = outer
-        return nodes.sequence([*([] if outer else self.prefills), *fills, encode_iteration(iteration)])
+        return nodes.sequence(
+            [*([] if outer else self.prefills), *fills, encode_iteration(iteration)]
+        )
 
     def _can_stay(self, iteration: SparseIteration) -> bool:
         own = iteration.sp_iter_vars
@@ -194,6 +196,10 @@ def _independent_parts(init: Stmt) -> list[Stmt]:
 def _fill(iteration: SparseIteration, points: dict[SpIterVar, Axis], body: Stmt) -> Stmt:
     if not points:
         return body
+    if isinstance(body, tirx.BufferStore) and not any(axis.parent for axis in points.values()):
+        # In the order of the subscripts, the fill runs along memory.
+        order = [var for index in body.indices for var in points if index.same_as(var.var)]
+        points = {var: points[var] for var in (*order, *points)}
     variables: list[SpIterVar] = []
     coordinates: dict[Var, Expr] = {}
     for var, axis in points.items():

@@ -26,7 +26,8 @@ def lower_buffers(program: Program) -> Program:
         allocs=tuple(map(flattening.buffer, program.allocs)),
         body=flattening.visit(program.body),
         buffers={
-            flat: replace(program.buffers[data], data=flat) for data, flat in flattening.flat.items()
+            flat: replace(program.buffers[data], data=flat)
+            for data, flat in flattening.flat.items()
         },
     )
 

@@ -10,7 +10,8 @@ from sparsetir._tvm.nodes import Expr, Load, Stmt, Var
 ATOMIC_KEY = "atomic"
 # Names a buffer that an earlier fill initialised. The block's init must not reach that buffer.
 FILLED_KEY = "sparse_filled"
-# Marks a copy to or from a cache. It covers whole regions, so it may reach past a row's end.
+# Names the cache that a block fills or empties. The cache carries nothing between iterations of
+# the loops around all its uses. The block covers whole regions, so it may pass a row's end.
 COPY_KEY = "sparse_copy"
 
 _REDUCERS = {tirx.Add: "sum", tirx.Mul: "product", tirx.Max: "max", tirx.Min: "min"}

@@ -24,7 +24,9 @@ def replace_loads(program: Program, name: str, idx_map: Any) -> Program:
     buffer = declared[name]
     if buffer in rewrite.written_buffers(program.body):
         raise ProgramError(f"{name} is written, so a formula cannot replace it")
-    formula = idx_map.map_indices if isinstance(idx_map, tirx.IndexMap) else _spread(idx_map, buffer)
+    formula = (
+        idx_map.map_indices if isinstance(idx_map, tirx.IndexMap) else _spread(idx_map, buffer)
+    )
     return program.update(body=_Replacement(program, buffer, formula).visit(program.body))
 
 

@@ -49,7 +49,9 @@ def flatten_view(block: Block, view: Any, flat: Var, offset_of: Offset) -> Block
     tiles[tile.name] = [list(pair) for pair in zip(shape, strides, strict=True)]
     return nodes.with_block(
         block,
-        match_buffers=[flat_view if other.same_as(view) else other for other in block.match_buffers],
+        match_buffers=[
+            flat_view if other.same_as(view) else other for other in block.match_buffers
+        ],
         body=rewrite.substitute(_Linear(tile, line, strides).visit(block.body), values),
         annotations={**block.annotations, TILES_KEY: tiles},
     )

@@ -61,7 +61,9 @@ class AccessLowering(rewrite.Rewriter):
 
     def visit_For(self, loop: Stmt) -> Stmt:
         is_plain = nodes.as_int(loop.min) == 0 and not rewrite.read_buffers(loop.extent)
-        with self.knowing(self.facts.within(loop.loop_var, loop.extent) if is_plain else self.facts):
+        with self.knowing(
+            self.facts.within(loop.loop_var, loop.extent) if is_plain else self.facts
+        ):
             return self.rebuild(loop)
 
     def visit_While(self, loop: Stmt) -> Stmt:
@@ -191,7 +193,11 @@ class AccessLowering(rewrite.Rewriter):
     ) -> tuple[Place, list[Expr]]:
         """The first position under ``parent`` that holds ``coordinate``, and when there is one."""
         for place, sought, found in self._found:
-            if place.axis is axis and _same(place.parent, parent) and nodes.same(sought, coordinate):
+            if (
+                place.axis is axis
+                and _same(place.parent, parent)
+                and nodes.same(sought, coordinate)
+            ):
                 return place, found
         row = path_of(parent)
         count = self.structure.extent(axis, row)
@@ -220,7 +226,9 @@ class AccessLowering(rewrite.Rewriter):
 def _same(a: Place | None, b: Place | None) -> bool:
     if a is b or a is None or b is None:
         return a is b
-    return a.axis is b.axis and _same(a.parent, b.parent) and nodes.same_index(a.position, b.position)
+    return (
+        a.axis is b.axis and _same(a.parent, b.parent) and nodes.same_index(a.position, b.position)
+    )
 
 
 def _positions(buffer: SparseBuffer, places: list[Place]) -> list[Expr]:

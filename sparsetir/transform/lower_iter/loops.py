@@ -153,7 +153,9 @@ class IterationLowering(AccessLowering):
             end = start + axis.nnz_cols
         for var in group[1:]:
             if var.axis.is_variable:
-                start, end = (self.structure.start(var.axis, flat_path(axis, x)) for x in (start, end))
+                start, end = (
+                    self.structure.start(var.axis, flat_path(axis, x)) for x in (start, end)
+                )
             else:
                 start, end = start * var.axis.nnz_cols, end * var.axis.nnz_cols
             axis = var.axis

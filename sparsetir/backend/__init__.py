@@ -1,0 +1,44 @@
+"""Builds kernels."""
+
+from tvm import IRModule
+from tvm.tirx import PrimFunc
+
+from sparsetir.backend.artifacts import cpu_artifact, cuda_artifact
+from sparsetir.backend.cuda.executors import GpuExecutor, SimulatedExecutor, choose_arch
+from sparsetir.errors import InputError
+from sparsetir.ir.program import only_function
+from sparsetir.runtime import Kernel
+from sparsetir.runtime.native import NativeExecutor
+
+__all__ = ["build"]
+
+TARGETS = ("cpu", "cuda", "cuda-sim")
+
+
+def build(func_or_mod: PrimFunc | IRModule, target: str = "cpu", arch: str | None = None) -> Kernel:
+    """Compiles a function of any stage.
+
+    ``target`` is ``"cpu"`` (also ``"llvm"``), ``"cuda"`` or ``"cuda-sim"``. Each top-level loop
+    nest with no parallel or bound loop gets a default schedule. ``arch``, such as ``"sm_90"``,
+    names the GPU to compile for, which then need not be present.
+    """
+    func, target = only_function(func_or_mod, "build"), target_name(target)
+    if target == "cpu":
+        if arch is not None:
+            raise InputError(f"arch names a GPU, but the target is {target!r}")
+        artifact, library = cpu_artifact(func)
+        executor = NativeExecutor(library, artifact.source, "cpu")
+        # Loaded now, so that the kernel outlives its file in the cache.
+        _ = executor.entry
+        return Kernel(artifact.signature, executor)
+    arch = choose_arch(arch, needs_gpu=target == "cuda")
+    artifact = cuda_artifact(func)
+    kind = GpuExecutor if target == "cuda" else SimulatedExecutor
+    return Kernel(artifact.signature, kind(artifact.source, arch))
+
+
+def target_name(target: object) -> str:
+    name = "cpu" if target == "llvm" else target
+    if not isinstance(name, str) or name not in TARGETS:
+        raise InputError(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
+    return name

@@ -1,0 +1,49 @@
+"""The last rewrites before LLVM."""
+
+from tvm import tirx
+
+from sparsetir._tvm import nodes, rewrite
+from sparsetir._tvm.nodes import Expr, Stmt
+from sparsetir.analysis.accesses import is_atomic, outputs_of
+from sparsetir.backend.cpu.bfloat16 import without_bfloat16
+from sparsetir.backend.loops.atomics import map_atomics, swap_loop, update_of
+from sparsetir.backend.loops.tidy import can_fault
+
+_MOST_STACK_BYTES = 256 * 1024
+
+
+def lower_atomics(stmt: Stmt) -> Stmt:
+    """Only what a parallel loop shares needs to be atomic."""
+    if isinstance(stmt, tirx.For) and stmt.kind == nodes.PARALLEL:
+        shared = outputs_of(stmt)
+
+        def lower(store: Stmt) -> Stmt:
+            if store.buffer not in shared:
+                return store
+            bits = 8 * nodes.itemsize(nodes.dtype_of(store.buffer))
+            return swap_loop(update_of(store), f"sparsetir_swap{bits}")
+
+        return map_atomics(stmt, lower)
+    return stmt.body if is_atomic(stmt) else rewrite.map_substatements(stmt, lower_atomics)
+
+
+def finish(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    body = rewrite.transform(without_bfloat16(func.body), (tirx.And, tirx.Or), _short_circuit)
+    return func.with_body(rewrite.transform(body, tirx.AllocBuffer, _allocation))
+
+
+def _short_circuit(both: Expr) -> Expr:
+    """TVM gives LLVM both operands to evaluate, and the first may guard the second."""
+    if not can_fault(both.b):
+        return both
+    if isinstance(both, tirx.And):
+        return tirx.if_then_else(both.a, both.b, tirx.const(False))
+    return tirx.if_then_else(both.a, tirx.const(True), both.b)
+
+
+def _allocation(alloc: Stmt) -> Stmt:
+    """TVM would call the heap for anything local, or of 1 KiB or more."""
+    count = nodes.as_int(nodes.shape_of(alloc.buffer)[0])
+    if count is None or count * nodes.itemsize(nodes.dtype_of(alloc.buffer)) > _MOST_STACK_BYTES:
+        return alloc
+    return tirx.AllocBuffer(alloc.buffer, {"disable_lower_builtin": tirx.const(True)})

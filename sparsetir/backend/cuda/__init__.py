@@ -1,0 +1,46 @@
+"""From stage III to CUDA kernels and their launcher."""
+
+from tvm import tirx
+
+from sparsetir._tvm import nodes, rewrite
+from sparsetir._tvm.nodes import Stmt
+from sparsetir.backend.cuda.barriers import with_barriers
+from sparsetir.backend.cuda.default import default_schedule
+from sparsetir.backend.cuda.guards import without_thread_loops
+from sparsetir.backend.cuda.launch import Launch, launch_statement
+from sparsetir.backend.cuda.lowering import lower_arithmetic, lower_atomics
+from sparsetir.backend.cuda.mapping import map_to_threads
+from sparsetir.backend.cuda.reductions import reduces_across_threads
+from sparsetir.backend.cuda.storage import place_temporaries
+from sparsetir.backend.cuda.vectors import vectorize
+from sparsetir.backend.loops.entry import entry_function
+from sparsetir.backend.loops.flattening import Flattening, inline_views, widen_offsets
+from sparsetir.backend.loops.function import LoopFunction
+from sparsetir.backend.loops.races import check_races
+
+
+def lower_for_cuda(function: LoopFunction) -> tirx.PrimFunc:
+    flattening = Flattening(function)
+    launches = [_launch(nest, function, flattening) for nest in function.nests]
+    body = nodes.sequence(launch_statement(launch, function) for launch in launches)
+    return entry_function(function, flattening, body)
+
+
+def _launch(nest: Stmt, function: LoopFunction, flattening: Flattening) -> Launch:
+    nest = rewrite.transform(nest, tirx.For, _without_cpu_threads)
+    check_races(nest, function, reduces_across_threads)
+    if not any(map(nodes.thread_of, rewrite.loops_in(nest))):
+        nest = default_schedule(nest, function)
+    threads, body = map_to_threads(nest, function)
+    allocs, body = place_temporaries(body, threads, function)
+    body = without_thread_loops(with_barriers(body, threads, function), threads)
+    body = flattening.visit(nodes.sequence([*map(tirx.AllocBuffer, allocs), body]))
+    body = vectorize(lower_atomics(lower_arithmetic(body)), function)
+    return Launch(threads, widen_offsets(inline_views(body), always=False))
+
+
+def _without_cpu_threads(loop: Stmt) -> Stmt:
+    """Serial order is the definition, so a schedule for the CPU runs here too."""
+    if (nodes.thread_of(loop) or "").startswith("vthread"):
+        return nodes.with_kind(loop, nodes.UNROLLED)
+    return nodes.with_kind(loop, nodes.SERIAL) if loop.kind == nodes.PARALLEL else loop

@@ -1,0 +1,62 @@
+"""Runs one CUDA file, on a GPU or in the simulator."""
+
+import importlib
+import importlib.util
+import re
+from typing import Any
+
+from sparsetir._toolchain.nvcc import compile_library
+from sparsetir._toolchain.resources import Resources, resources_of
+from sparsetir.errors import InputError, ToolchainError
+from sparsetir.runtime.executor import Executor, Region
+from sparsetir.runtime.native import NativeExecutor
+from sparsetir import sim
+
+_DEFAULT_ARCH = "sm_80"
+
+
+def choose_arch(arch: str | None, needs_gpu: bool) -> str:
+    if arch is not None:
+        if not isinstance(arch, str) or not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
+            raise InputError(f"arch must name a GPU architecture such as 'sm_90', not {arch!r}")
+        return arch
+    if not needs_gpu:
+        return _DEFAULT_ARCH
+    torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
+    if torch is None or not torch.cuda.is_available():
+        raise ToolchainError(
+            "the target 'cuda' needs a GPU and a CUDA build of torch. Without them, pass "
+            "arch='sm_80' or the like to compile only, or run on 'cuda-sim'"
+        )
+    return "sm_{}{}".format(*torch.cuda.get_device_capability())
+
+
+class GpuExecutor(NativeExecutor):
+    def __init__(self, source: str, arch: str) -> None:
+        super().__init__(compile_library(source, arch), source, "cuda")
+        self.arch = arch
+
+    def resources(self) -> Resources:
+        return resources_of(self.source, self.arch)
+
+
+class SimulatedExecutor(Executor):
+    target = "cuda-sim"
+    wants_regions = True
+
+    def __init__(self, source: str, arch: str) -> None:
+        self._source, self.arch = source, arch
+        self._simulator = sim.Simulator(source)
+
+    @property
+    def source(self) -> str:
+        return self._source
+
+    def run(self, args: list[Any], regions: list[Region]) -> None:
+        self._simulator.run(args, [sim.Region(*region) for region in regions])
+
+    def profile(self, args: list[Any], regions: list[Region]) -> Any:
+        return self._simulator.profile(args, [sim.Region(*region) for region in regions])
+
+    def resources(self) -> Resources:
+        return resources_of(self.source, self.arch)

@@ -1,0 +1,41 @@
+"""Atomics and arithmetic, as CUDA has them."""
+
+from tvm import ir, tirx
+
+from sparsetir._tvm import nodes, rewrite
+from sparsetir._tvm.nodes import Expr, Stmt
+from sparsetir.backend.loops.atomics import address_of, map_atomics, swap_loop, update_of
+
+_NATIVE = {
+    **{("sum", dtype): "atomicAdd" for dtype in ("float32", "float64", "int32", "uint32")},
+    **{("max", dtype): "atomicMax" for dtype in ("int32", "uint32")},
+    **{("min", dtype): "atomicMin" for dtype in ("int32", "uint32")},
+}
+_NOT_MATH = ("if_then_else", "reinterpret", "call_extern", "call_pure_extern", "type_annotation")
+
+
+def lower_atomics(body: Stmt) -> Stmt:
+    def lower(store: Stmt) -> Stmt:
+        if nodes.scope_of(store.buffer) not in ("global", "shared"):
+            return store
+        update, dtype = update_of(store), nodes.dtype_of(store.buffer)
+        if (name := _NATIVE.get((update.reducer, dtype))) is None:
+            return swap_loop(update, "atomicCAS")
+        value = nodes.cast(update.value, dtype)
+        return tirx.Evaluate(tirx.call_extern(dtype, name, address_of(update), value))
+
+    return map_atomics(body, lower)
+
+
+def lower_arithmetic(body: Stmt) -> Stmt:
+    """CUDA lacks many functions of 16-bit floats, so they are computed in float32."""
+
+    def widen(call: Expr) -> Expr:
+        is_math = nodes.is_scalar(call) and nodes.call_name(call) not in _NOT_MATH
+        if not is_math or nodes.dtype_of(call) not in nodes.HALF_TYPES:
+            return call
+        arguments = [nodes.cast(argument, "float32") for argument in call.args]
+        wide = ir.Call(call.op, arguments, ret_ty=ir.PrimType("float32"))
+        return nodes.cast(wide, nodes.dtype_of(call))
+
+    return rewrite.transform(body, nodes.Call, widen)

@@ -1,0 +1,61 @@
+"""Atomic updates, made of compare-and-swap where the target has nothing better."""
+
+from collections.abc import Callable
+
+from tvm import ir, tirx
+
+from sparsetir._tvm import nodes, rewrite
+from sparsetir._tvm.nodes import Expr, Stmt, Var
+from sparsetir.analysis.accesses import is_atomic
+from sparsetir.errors import ScheduleError
+from sparsetir.transform.reduction import Update, as_update
+
+
+def can_be_atomic(buffer: Var) -> bool:
+    return nodes.itemsize(nodes.dtype_of(buffer)) in (4, 8)
+
+
+def map_atomics(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    """``stmt`` with each atomic store replaced by ``change(store)``."""
+    return rewrite.transform(stmt, tirx.AttrStmt, lambda s: change(s.body) if is_atomic(s) else s)
+
+
+def update_of(store: Stmt) -> Update:
+    update = as_update(store)
+    if update is None or not can_be_atomic(store.buffer):
+        raise ScheduleError(
+            f"{store.buffer.name} cannot be updated atomically; that needs a sum, product, max or "
+            "min of floats, or of integers with 32 or 64 bits"
+        )
+    return update
+
+
+def address_of(update: Update) -> Expr:
+    return tirx.address_of(nodes.load(update.buffer, update.indices))
+
+
+def swap_loop(update: Update, swap: str) -> Stmt:
+    """``swap`` names a function ``(address, expected, desired)`` that returns the old bits."""
+    dtype = nodes.dtype_of(update.buffer)
+    bits = f"uint{8 * nodes.itemsize(dtype)}"
+    operand = nodes.new_buffer("operand", [1], dtype, "local")
+    seen, expected = (nodes.new_buffer(name, [1], bits, "local") for name in ("seen", "expected"))
+    address = tirx.reinterpret(ir.PointerType(ir.PrimType(bits)), address_of(update))
+    old, zero = nodes.load(expected, [0]), tirx.const(0, bits)
+    new = update.combine(tirx.reinterpret(dtype, old), nodes.load(operand, [0]))
+    attempt = [
+        nodes.store(expected, [0], nodes.load(seen, [0])),
+        nodes.store(
+            seen, [0], tirx.call_extern(bits, swap, address, old, tirx.reinterpret(bits, new))
+        ),
+    ]
+    return nodes.sequence(
+        [
+            *map(tirx.AllocBuffer, (operand, seen, expected)),
+            nodes.store(operand, [0], update.value),
+            # Swapping 0 for 0 is an atomic load.
+            nodes.store(seen, [0], tirx.call_extern(bits, swap, address, zero, zero)),
+            nodes.store(expected, [0], ~nodes.load(seen, [0])),
+            tirx.While(tirx.NE(nodes.load(seen, [0]), old), nodes.sequence(attempt)),
+        ]
+    )
