@@ -4,7 +4,7 @@ import ast
 import io
 import tokenize
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from tvm import IRModule, tirx
 
@@ -26,10 +26,13 @@ def print_script(print_stock: Callable[[Any, Any], str], obj: Any, config: Any) 
         return text
     tree = ast.parse(text)
     subscript_scalars(tree)
+    # TVM declares the int64 sizes of signatures ahead of the functions, as TypeVars.
+    type_vars = {ast.unparse(s.targets[0]): s for s in tree.body if isinstance(s, ast.Assign)}
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
-            _restore_function(node)
-    tree.body = [stmt for stmt in tree.body if not _is_idle_type_var(stmt, tree)]
+            _restore_function(node, set(type_vars))
+    for name in type_vars.keys() - _signature_sizes(tree):
+        tree.body.remove(type_vars[name])
     header = "# from sparsetir.script import tir as T\n"
     if not isinstance(obj, tirx.PrimFunc):
         header = "# from sparsetir.script import ir as I, tir as T\n"
@@ -40,12 +43,22 @@ def _parse(text: str) -> Any:
     return ast.parse(text).body[0]
 
 
-def _is_idle_type_var(stmt: Any, tree: ast.Module) -> bool:
-    """TVM declares a signature's int64 sizes ahead of the function, where ours may need none."""
-    if not isinstance(stmt, ast.Assign):
-        return False
-    annotations = [node for node in ast.walk(tree) if isinstance(node, ast.arg)]
-    return ast.unparse(stmt.targets[0]) not in _names(*annotations)
+def _signature_sizes(tree: ast.AST) -> list[str]:
+    """The names in the shapes of buffer parameters, quoted or not."""
+    annotations = [node.annotation for node in ast.walk(tree) if isinstance(node, ast.arg)]
+    return _names(*(size for buffer in filter(_is_buffer, annotations) for size in _shape(buffer)))
+
+
+def _is_buffer(annotation: Any) -> bool:
+    return isinstance(annotation, ast.Call) and getattr(annotation.func, "attr", "") == "Buffer"
+
+
+def _shape(buffer: Any) -> list[ast.expr]:
+    """TVM quotes a size where a signature first mentions it, which also declares it."""
+    return [
+        _parse(size.value).value if isinstance(getattr(size, "value", 0), str) else size
+        for size in buffer.args[0].elts
+    ]
 
 
 def _names(*trees: ast.AST) -> list[str]:
@@ -71,7 +84,7 @@ def _entries(mapping: Any) -> dict[str, Any]:
     return {key.value: value for key, value in zip(mapping.keys, mapping.values, strict=True)}
 
 
-def _restore_function(func: ast.FunctionDef) -> None:
+def _restore_function(func: ast.FunctionDef, int64_sizes: set[str]) -> None:
     last: Any = func.body[-1]
     if _callee(last) != "sblock" or last.items[0].context_expr.args[0].value != TABLES_BLOCK:
         return
@@ -83,7 +96,14 @@ def _restore_function(func: ast.FunctionDef) -> None:
     sizes = [stmt for stmt in (*rest, *last.body) if _declares_size(stmt)]
     rest = [stmt for stmt in rest if stmt not in sizes]
     declarations = _Declarations(prefix, _annotations(last))
-    matched = declarations.parameters(func, sizes)
+    mentioned = dict.fromkeys(_signature_sizes(func))
+    matched = declarations.parameters(func)
+    known = {prefix, *(arg.arg for arg in func.args.args), *_names(*sizes), *_signature_sizes(func)}
+    sizes += [
+        _parse(f"{name} = {prefix}.{'int64' if name in int64_sizes else 'int32'}()")
+        for name in mentioned
+        if name not in known
+    ]
     allocations = [declarations.temporary(s) for s in rest if _callee(s) == "sblock_alloc_buffer"]
     rest = [_Iterations(prefix).visit(s) for s in rest if _callee(s) != "sblock_alloc_buffer"]
     head = [*attrs, *sizes, *declarations.axes(), *matched, *allocations, *declarations.domains()]
@@ -130,15 +150,14 @@ class _Declarations:
             lines.append(_parse(f"{self.prefix}.assume_sorted({name.value})"))
         return lines
 
-    def parameters(self, func: ast.FunctionDef, sizes: list[ast.stmt]) -> list[ast.stmt]:
+    def parameters(self, func: ast.FunctionDef) -> list[ast.stmt]:
         """Turns matched parameters back into handles, and returns the lines that match them."""
         lines = []
-        known = {self.prefix, *(arg.arg for arg in func.args.args), *_names(*sizes)}
         for arg in func.args.args:
-            name, buffer = arg.arg, arg.annotation
-            if not isinstance(buffer, ast.Call) or getattr(buffer.func, "attr", "") != "Buffer":
+            name, buffer = arg.arg, cast(Any, arg.annotation)
+            if not _is_buffer(buffer):
                 continue
-            sizes += self._unquote_sizes(buffer, known)
+            buffer.args[0].elts = _shape(buffer)
             if name not in self.handles:
                 _quote_sizes(buffer, self.prefix)
                 continue
@@ -151,17 +170,6 @@ class _Declarations:
                 call = f"match_buffer({handle}, {rest})"
             lines.append(_parse(f"{name} = {self.prefix}.{call}"))
         return lines
-
-    def _unquote_sizes(self, buffer: ast.Call, known: set[str]) -> list[ast.stmt]:
-        """TVM quotes a size where a signature first mentions it, which declares it as int64."""
-        shape: Any = buffer.args[0]
-        shape.elts = [
-            _parse(size.value).value if isinstance(getattr(size, "value", 0), str) else size
-            for size in shape.elts
-        ]
-        new = [name for name in dict.fromkeys(_names(shape)) if name not in known]
-        known.update(new)
-        return [_parse(f"{name} = {self.prefix}.int64()") for name in new]
 
     def temporary(self, stmt: Any) -> ast.stmt:
         name = stmt.targets[0].id

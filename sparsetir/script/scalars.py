@@ -1,6 +1,6 @@
-"""Mends TVM's text for a block's local buffer of one element.
+"""Mends TVM's text for a scalar that has become one of a block's buffers.
 
-TVM declares it as a buffer but prints its uses as those of a scalar, which does not parse back.
+TVM declares it as a buffer, without its layout, but still prints its uses with no subscript.
 """
 
 import ast
@@ -11,27 +11,38 @@ def subscript_scalars(tree: ast.AST) -> None:
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.With):
             for k, stmt in enumerate(node.body):
-                if name := _single_element_buffer(stmt):
-                    node.body[k + 1 :] = map(_Subscripts(name).visit, node.body[k + 1 :])
+                if _allocates_one_element(stmt):
+                    _mend(stmt, node.body[k + 1 :])
 
 
-def _single_element_buffer(stmt: Any) -> str | None:
-    if not isinstance(stmt, ast.Assign) or not isinstance(call := stmt.value, ast.Call):
-        return None
-    is_single = (
-        getattr(call.func, "attr", "") == "sblock_alloc_buffer"
-        and ast.unparse(call.args[0]).endswith(("(1,)", "(1),)"))
-        and len(getattr(call.args[0], "elts", ())) == 1
+def _allocates_one_element(stmt: Any) -> bool:
+    return (
+        isinstance(stmt, ast.Assign)
+        and isinstance(call := stmt.value, ast.Call)
+        and getattr(call.func, "attr", "") == "sblock_alloc_buffer"
+        and ast.unparse(call.args[0]) == "(1,)"
     )
-    return ast.unparse(stmt.targets[0]) if is_single else None
+
+
+def _mend(declaration: Any, rest: list[ast.stmt]) -> None:
+    subscripts = _Subscripts(declaration.targets[0].id)
+    for stmt in rest:
+        subscripts.visit(stmt)
+    if subscripts.added:
+        prefix = ast.unparse(declaration.value.func.value)
+        layout = ast.parse(f"{prefix}.TileLayout({prefix}.S[1])", mode="eval").body
+        declaration.value.keywords.append(ast.keyword("layout", layout))
 
 
 class _Subscripts(ast.NodeTransformer):
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.added = name, False
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Subscript(node, ast.Constant(0)) if node.id == self.name else node
+        if node.id != self.name:
+            return node
+        self.added = True
+        return ast.Subscript(node, ast.Constant(0))
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         node.slice = self.visit(node.slice)

@@ -81,7 +81,7 @@ SAMPLES = {
         nnz = T.var("int64")
         width = T.int32()
         I = T.dense_fixed(rows, "int64")
-        J = T.dense_variable(I, (n, nnz), p, "int64")
+        J = T.sparse_variable(I, (n, nnz), (p, q), "int64")
         K = T.dense_fixed(width)
         A = T.match_sparse_buffer(a, (I, J, K))
         with T.sp_iter([I, J, K], "SSS") as [i, j, k]:
@@ -129,19 +129,32 @@ SAMPLES = {
 
 @pytest.mark.parametrize("body", SAMPLES.values(), ids=SAMPLES)
 def test_constructs_that_the_kernels_lack(body):
-    for func in stages(function("a, p, n: T.int32", body)):
+    for func in stages(function("a, p, q, n: T.int32", body)):
         assert_round_trip(func)
+
+
+def test_a_size_that_only_an_axis_uses():
+    body = """
+        nnz = T.int64()
+        I = T.dense_fixed(4)
+        J = T.dense_variable(I, (8, nnz), p, "int64")
+        T.evaluate(0)
+    """
+    func = function("p", body)
+    # No shape defines the variable, so TVM counts it as free.
+    assert_structural_equal(from_source(func.script()), func, map_free_vars=True)
 
 
 def test_a_buffer_parameter_that_shares_its_sizes():
     func = from_source("""
+        n = TypeVar("n")
+
         @T.prim_func
-        def kernel(a: T.handle, B: T.Buffer(("n", "m + 1"), "float32")):
-            n, m = T.int64(), T.int32()
+        def kernel(a: T.handle, B: T.Buffer((n, "m"), "float32")):
             I = T.dense_fixed(n)
             A = T.match_sparse_buffer(a, (I,))
             with T.sp_iter([I], "S") as [i]:
-                A[i] = B[i, m]
+                A[i] = B[i, m - 1]
     """)
     for lowered in stages(func):
         assert_round_trip(lowered)
