@@ -1,8 +1,6 @@
 """Prints the sparse constructs, by restoring them in the text of TVM's own printer."""
 
 import ast
-import io
-import tokenize
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -11,8 +9,8 @@ from tvm import IRModule, tirx
 from sparsetir.ir.iteration import ITERATION_KEY
 from sparsetir.ir.program import LEVEL_KEY, TABLES_BLOCK, Stage, has_tables
 from sparsetir.script.scalars import subscript_scalars
+from sparsetir.script.tidy import tidy_text
 
-_WIDTH = 100
 _MARKS = ("path_to_underline", "path_to_annotate", "obj_to_underline", "obj_to_annotate")
 
 
@@ -36,7 +34,7 @@ def print_script(print_stock: Callable[[Any, Any], str], obj: Any, config: Any) 
     header = "# from sparsetir.script import tir as T\n"
     if not isinstance(obj, tirx.PrimFunc):
         header = "# from sparsetir.script import ir as I, tir as T\n"
-    return f"{header}\n{_format(tree)}"
+    return f"{header}\n{tidy_text(tree)}"
 
 
 def _parse(text: str) -> Any:
@@ -90,6 +88,7 @@ def _restore_function(func: ast.FunctionDef, int64_sizes: set[str]) -> None:
         return
     attrs = [stmt for stmt in func.body if _callee(stmt) == "func_attr"]
     if _entries(attrs[0].value.args[0])[LEVEL_KEY].value == Stage.III:  # type: ignore[attr-defined]
+        _quote_casts(func)
         return
     prefix = last.items[0].context_expr.func.value.id
     rest = [stmt for stmt in func.body[:-1] if stmt not in attrs]
@@ -207,6 +206,15 @@ def _quote_sizes(buffer: ast.Call, prefix: str) -> None:
     ]
 
 
+def _quote_casts(func: ast.FunctionDef) -> None:
+    """In a shape that is not quoted, TVM's parser takes the dtype of a cast for a size."""
+    for buffer in filter(_is_buffer, (cast(Any, arg.annotation) for arg in func.args.args)):
+        buffer.args[0].elts = [
+            ast.Constant(text) if "Cast(" in (text := ast.unparse(plain)) else size
+            for size, plain in zip(buffer.args[0].elts, _shape(buffer), strict=True)
+        ]
+
+
 class _Iterations(ast.NodeTransformer):
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
@@ -240,40 +248,3 @@ class _Iterations(ast.NodeTransformer):
             group[0] if len(group) == 1 else f"{self.prefix}.fuse({', '.join(group)})"
             for group in groups
         )
-
-
-def _format(tree: ast.AST) -> str:
-    lines = _double_quoted(ast.unparse(ast.fix_missing_locations(tree))).splitlines()
-    tidy: list[str] = []
-    for line in lines:
-        if line.lstrip().startswith("def ") and len(line) > _WIDTH:
-            tidy += _wrap_signature(line)
-        elif line or not tidy[-1].startswith("class "):
-            tidy.append(line)
-    return "\n".join(tidy)
-
-
-def _double_quoted(text: str) -> str:
-    lines = [list(line) for line in text.split("\n")]
-    for token in tokenize.generate_tokens(io.StringIO(text).readline):
-        if token.type == tokenize.STRING and token.string[0] == "'" and '"' not in token.string:
-            line = lines[token.start[0] - 1]
-            line[token.start[1]] = line[token.end[1] - 1] = '"'
-    return "\n".join(map("".join, lines))
-
-
-def _wrap_signature(line: str) -> list[str]:
-    indent, source = line[: len(line) - len(line.lstrip())], f"{line.lstrip()} pass"
-    func = _parse(source)
-    rows = [""]
-    for arg in func.args.args:
-        text = f"{ast.get_source_segment(source, arg)},"
-        if rows[-1] and len(indent) + len(rows[-1]) + len(text) + 4 > _WIDTH:
-            rows.append("")
-        rows[-1] += f" {text}"
-    returns = f" -> {ast.unparse(func.returns)}" if func.returns else ""
-    return [
-        f"{indent}def {func.name}(",
-        *(f"{indent}   {row}" for row in rows),
-        f"{indent}){returns}:",
-    ]

@@ -46,7 +46,12 @@ class _Subscripts(ast.NodeTransformer):
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         node.slice = self.visit(node.slice)
+        if not isinstance(node.value, ast.Name):
+            node.value = self.visit(node.value)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
-        return node
+        if ast.unparse(node) != f"{self.name}.source":
+            return node
+        self.added = True
+        return node.value
