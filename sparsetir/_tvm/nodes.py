@@ -5,15 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, s_tir, tirx
-
-Expr = ir.Expr
-Var = ir.Var
-Load = ir.TensorLoad
-Call = ir.Call
-Stmt = tirx.Stmt
-Block = s_tir.SBlock
-Realize = s_tir.SBlockRealize
+from tvm import ir, tirx
+from tvm.ir import Call, Expr, Var
+from tvm.ir import TensorLoad as Load  # noqa: F401  (For the other modules.)
+from tvm.s_tir import SBlock as Block
+from tvm.s_tir import SBlockRealize as Realize
+from tvm.tirx import Stmt
 
 SERIAL, PARALLEL, VECTORIZED, UNROLLED, THREAD_BOUND = (int(kind) for kind in tirx.ForKind)
 SPATIAL, REDUCE = tirx.IterVar.DataPar, tirx.IterVar.CommReduce
@@ -147,7 +144,7 @@ def is_call(value: object, name: str) -> bool:
 
 def call_name(value: object) -> str | None:
     """The name of a called intrinsic, without its dialect."""
-    if isinstance(value, ir.Call) and isinstance(value.op, ir.Op):
+    if isinstance(value, Call) and isinstance(value.op, ir.Op):
         return str(value.op.name).split(".", 1)[-1]
     return None
 

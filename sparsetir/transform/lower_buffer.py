@@ -137,7 +137,8 @@ class _Flattening(rewrite.Rewriter):
                 continue
             parent = self._axis_offset(buffer, parent_dim, positions)
             # A fused loop counts all entries from the first row.
-            count = axis.nnz if nodes.as_int(parent) == 0 else self._extent(buffer, dim, parent)
+            is_first = nodes.as_int(parent) == 0
+            count = axis.positions if is_first else self._extent(buffer, dim, parent)
             extra = buffer.extra_storage if dim == len(buffer.axes) - 1 else 0
             conditions.append(positions[dim] < count + extra)
         return conditions

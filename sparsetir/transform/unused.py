@@ -26,8 +26,8 @@ def remove_unused_args(program: Program) -> Program:
     axes: dict[Axis | None, Axis] = {}
     for axis in program.axes.values():
         if axis in live:
-            arrays = {"indptr": kept(axis.indptr), "indices": kept(axis.indices)}
-            axes[axis] = replace(axis, parent=axes.get(axis.parent), **arrays)
+            indptr, indices = kept(axis.indptr), kept(axis.indices)
+            axes[axis] = replace(axis, parent=axes.get(axis.parent), indptr=indptr, indices=indices)
     return program.update(
         params=tuple(param for param in program.params if param in used),
         allocs=tuple(buffer for buffer in program.allocs if buffer in used),

@@ -5,12 +5,12 @@ import importlib.util
 import re
 from typing import Any
 
+from sparsetir import sim
 from sparsetir._toolchain.nvcc import compile_library
 from sparsetir._toolchain.resources import Resources, resources_of
 from sparsetir.errors import InputError, ToolchainError
 from sparsetir.runtime.executor import Executor, Region
 from sparsetir.runtime.native import NativeExecutor
-from sparsetir import sim
 
 _DEFAULT_ARCH = "sm_80"
 

@@ -1,6 +1,6 @@
 """Makes every buffer one-dimensional, and every offset as wide as it needs to be."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import tirx
@@ -21,7 +21,8 @@ class Flattening(rewrite.Rewriter):
 
     def _layout(self, buffer: Var) -> tuple[Var, list[Expr]]:
         if buffer not in self.flat:
-            shape, size, strides = nodes.shape_of(buffer), nodes.integer(1), []
+            shape, size = nodes.shape_of(buffer), nodes.integer(1)
+            strides: list[Expr] = []
             paddings = self.function.paddings.get(buffer.name, ())
             for back, extent in enumerate(reversed(shape), 1):
                 for dim, factor, offset in paddings:
@@ -76,13 +77,15 @@ def inline_views(stmt: Stmt) -> Stmt:
             )
             if needs_int64(source):
                 start = nodes.in_int64(start)
-            body = Reindexing(view.buffer, source, lambda x, start=start: [start + x[0]]).visit(
-                body
-            )  # type: ignore[misc]
+            body = Reindexing(view.buffer, source, _shift_by(start)).visit(body)
             body = rewrite.substitute(body, {offset: start})
         return body
 
     return rewrite.transform(stmt, Realize, inline)
+
+
+def _shift_by(start: Expr) -> Callable[[Sequence[Expr]], list[Expr]]:
+    return lambda indices: [start + indices[0]]
 
 
 def needs_int64(buffer: Var) -> bool:

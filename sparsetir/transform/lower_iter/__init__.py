@@ -1,9 +1,8 @@
 """Stage I to stage II: sparse iterations become loops, and coordinates become positions."""
 
+from sparsetir._tvm import nodes
 from sparsetir.ir.program import Program, Stage
 from sparsetir.transform.inits import separate_inits
-
-from sparsetir._tvm import nodes
 from sparsetir.transform.lower_iter.loops import IterationLowering
 from sparsetir.transform.lower_iter.structure import with_index_buffers
 

@@ -137,7 +137,7 @@ class IterationLowering(AccessLowering):
         """The place that ``var`` hangs from, and the conditions for it to exist."""
         above = parent_var(var, self.enclosing[: self.enclosing.index(var)])
         if above is None or var.attached_to is None:
-            return above and self.places[above.var], []
+            return None if above is None else self.places[above.var], []
         root, row = var.axis.chain[0], self._coordinate(above.var)
         return Place(root, None, row), self._in_range(above.var, row, root.length)
 
