@@ -12,7 +12,7 @@ from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Var
 from sparsetir._tvm.prover import simplify
 from sparsetir.errors import ProgramError
-from sparsetir.ir.axis import Axis
+from sparsetir.ir.axis import DROPPED, Axis
 from sparsetir.ir.buffer import Layout
 from sparsetir.ir.program import Program
 from sparsetir.ir.verify import index_arrays
@@ -185,26 +185,26 @@ class _Describer:
         return Buffer(name, handle, dtype, itemsize, shape, alignment=alignment, **fields)
 
     def level(self, axis: Axis, distinct: bool) -> Level:
-        def name_of(handle: str | None) -> str | None:
-            return handle and self.names[self.program.param(handle)]
-
+        arrays = {role: self.names[self.program.param(h)] for role, h in index_arrays(axis)}
         matrix_rows = [
             buffer.axes[rows].name
             for buffer in self.program.buffers.values()
             for dim, rows in buffer._layout.rows.items()
-            if buffer.axes[dim] is axis
+            if buffer.axes[dim] is axis and DROPPED not in (axis.indptr, buffer.axes[rows].indptr)
         ]
         return Level(
             axis.name,
             self.size(axis.length),
             rows=self._positions(axis.parent),
             positions=self._positions(axis),
-            indptr=name_of(axis.indptr),
-            indices=name_of(axis.indices),
-            bounded=self.program.is_bounded(axis),
+            indptr=arrays.get("indptr"),
+            indices=arrays.get("indices"),
+            # Without its indices a sparse level looks ragged, but its rows may repeat coordinates.
+            bounded=self.program.is_bounded(axis) and axis.indices != DROPPED,
             sorted=axis.name in self.program.searched,
             distinct=distinct,
             matrix_rows=tuple(dict.fromkeys(matrix_rows)),
+            dropped=[axis.indptr, axis.indices].count(DROPPED),
         )
 
     def _positions(self, axis: Axis | None) -> Size:

@@ -13,6 +13,11 @@ def verify(program: Program) -> None:
             f"the sparse iteration {iteration.name!r} belongs to stage I, but sparse_tir_level "
             f"says stage {program.stage.name}"
         )
+    searched = [axis for axis in program.axes.values() if axis.name in program.searched]
+    checked = [(axis, role) for axis in searched for role in ("indptr", "indices")]
+    for axis, role in implied_arrays(program) + checked:
+        if getattr(axis, role) == DROPPED:
+            raise ProgramError(f"the {role} of axis {axis.name} is None, but the function needs it")
     handles = {program.handle_of(param) for param in program.params}
     written = rewrite.written_buffers(program.body)
     first_use: dict[str, tuple[str, Axis]] = {}
@@ -43,6 +48,22 @@ def index_arrays(axis: Axis) -> list[tuple[str, str]]:
     """The role and the parameter's name of each index array of ``axis``."""
     arrays = (("indptr", axis.indptr), ("indices", axis.indices))
     return [(role, handle) for role, handle in arrays if handle and handle != DROPPED]
+
+
+def axes_in_use(program: Program) -> list[Axis]:
+    """The axes that the body walks or whose buffers it uses, and their ancestors."""
+    used = rewrite.used_vars(program.body)
+    axes = [var.axis for iteration in program.iterations() for var in iteration.sp_iter_vars]
+    axes += [
+        axis for data, buffer in program.buffers.items() if data in used for axis in buffer.axes
+    ]
+    return list(dict.fromkeys(member for axis in axes for member in axis.chain))
+
+
+def implied_arrays(program: Program) -> list[tuple[Axis, str]]:
+    """The axis and role of each index array that the remaining lowering may read."""
+    roles = {Stage.I: ("indptr", "indices"), Stage.II: ("indptr",), Stage.III: ()}[program.stage]
+    return [(axis, role) for axis in axes_in_use(program) for role in roles]
 
 
 def _indexed_by(axis: Axis, role: str) -> Axis:

@@ -56,14 +56,14 @@ def unpack(signature: Signature, buffer: Buffer, matrix: Any) -> Unpacked:
         extents = shapes.extents(buffer, (rows.length, columns.length), shape)
         if parts.format != "csr":
             parts = _to_csr(signature, buffer, parts, shape)
-    named = {columns.indptr or "": parts.major, columns.indices or "": parts.minor}
-    index_arrays = {name: _cast(a, signature.buffers[name]) for name, a in named.items()}
+    named = [(columns.indptr, parts.major), (columns.indices, parts.minor)]
+    index_arrays = {name: _cast(a, signature.buffers[name]) for name, a in named if name}
     return Unpacked(parts.values, index_arrays, extents)
 
 
 def _levels_of(signature: Signature, buffer: Buffer) -> list[Level]:
     levels = [signature.levels_by_name[name] for name in buffer.axes]
-    arrays_held = [bool(level.indptr) + bool(level.indices) for level in levels]
+    arrays_held = [bool(level.indptr) + bool(level.indices) + level.dropped for level in levels]
     if arrays_held not in ([0, 2], [0, 2, 0, 0]):
         raise InputError(
             f"{buffer.label} is not stored as CSR or BSR, so it takes an array, but got a sparse "
@@ -142,7 +142,8 @@ def _coordinates(parts: _Parts, shape: tuple[int, ...], label: str) -> tuple[np.
 def _check_reorderable(signature: Signature, buffer: Buffer, format: str) -> None:
     """A reordered copy takes no writes, and leaves open which order other arrays are in."""
     indptr = signature.levels_by_name[buffer.axes[1]].indptr
-    axes = {level.name for level in signature.levels if level.indptr == indptr}
+    axes = {level.name for level in signature.levels if indptr and level.indptr == indptr}
+    axes.add(buffer.axes[1])
     indices = {level.indices for level in signature.levels if level.name in axes}
     for other in signature.buffers.values():
         if other is buffer:

@@ -64,6 +64,7 @@ class Level:
     It has ``positions`` in all, under the ``rows`` positions of its parent. ``bounded`` says that
     coordinates must stay below ``length``, ``sorted`` and ``distinct`` what else a row's must be.
     ``matrix_rows`` names the ragged axes that count the rows of the matrices that this one holds.
+    ``dropped`` counts the index arrays that it has but the kernel does not take.
     """
 
     name: str
@@ -76,6 +77,7 @@ class Level:
     sorted: bool = False
     distinct: bool = False
     matrix_rows: tuple[str, ...] = ()
+    dropped: int = 0
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Var
 from sparsetir.errors import ProgramError
 from sparsetir.ir import Axis, SparseBuffer, SpIterVar
+from sparsetir.ir.axis import DROPPED
 from sparsetir.ir.buffer import Layout, index_space
 from sparsetir.ir.iteration import ITERATION_KEY, check_order, describe_vars
 from sparsetir.script import state
@@ -112,6 +113,8 @@ def _listed(axes: Any) -> Sequence[Any]:
 
 
 def _handle(param: Any) -> str:
+    if param is None:
+        return DROPPED
     if not isinstance(param, Var) or nodes.is_scalar(param):
         raise ProgramError(f"an index array must be a T.handle parameter, not {param}")
     return state.current().handles.get(param, str(param.name))

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from tvm import IRModule, tirx
 
+from sparsetir.ir.axis import DROPPED
 from sparsetir.ir.iteration import ITERATION_KEY
 from sparsetir.ir.program import LEVEL_KEY, TABLES_BLOCK, Stage, has_tables
 from sparsetir.script.scalars import subscript_scalars
@@ -140,6 +141,7 @@ class _Declarations:
                 getattr(field, "value", None) for field in row
             )
             length, count = ast.unparse(row[1]), ast.unparse(row[3])
+            indptr, indices = ("None" if h == DROPPED else h for h in (indptr, indices))
             arrays = f"({indptr}, {indices})" if indptr and indices else indptr or indices
             arguments = [parent, f"({length}, {count})", arrays] if parent else [length]
             arguments += [repr(idtype)] * (idtype != "int32") + ["sorted=False"] * (not is_sorted)

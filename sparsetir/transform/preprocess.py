@@ -36,7 +36,10 @@ def _half(program: Program, keep_preprocess: bool) -> Program:
     }
     # Calls check the domain of a parameter, which an output does not yet meet.
     outputs = {buffer.name for buffer in rewrite.written_buffers(kept) if buffer in params}
+    taken = program.names()
+    handles = {b.name: nodes.fresh_name(f"{b.name}_handle", taken) for b in crossing}
     program = program.update(
+        handles={**program.handles, **handles},
         params=(*program.params, *crossing),
         allocs=tuple(b for b in program.allocs if b in used and b not in params),
         body=kept,

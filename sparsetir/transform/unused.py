@@ -2,22 +2,59 @@
 
 from dataclasses import replace
 
+from tvm import tirx
+
 from sparsetir._tvm import nodes, rewrite
-from sparsetir._tvm.nodes import Var
+from sparsetir._tvm.nodes import Block, Stmt, Var
 from sparsetir.ir import Axis
 from sparsetir.ir.axis import DROPPED
-from sparsetir.ir.program import Program, Stage
+from sparsetir.ir.program import Program
+from sparsetir.ir.signature import free_sizes
+from sparsetir.ir.verify import axes_in_use, implied_arrays, index_arrays
 
 
 def remove_unused_args(program: Program) -> Program:
-    used = rewrite.used_vars(program.body)
-    needed = _implied_arrays(program, used)
-    used |= {param for param in program.params if program.handle_of(param) in needed}
-    buffers = {data: buffer for data, buffer in program.buffers.items() if data in used}
-    over = [axis for buffer in buffers.values() for axis in buffer.axes]
-    live = {member for axis in (*over, *_walked(program)) for member in axis.chain}
+    used = _mentioned(program.body)
+    reduced = _keeping(program, used)
+    # A size that is no parameter comes from the shape of an array, which then has to stay.
+    sizes = set(free_sizes(program)) & (used | set(free_sizes(reduced)))
+    for param in (*reduced.params, *program.params):
+        if implied := sizes & _shape_variables(program, param):
+            sizes -= implied
+            used.add(param)
+    return _keeping(program, used)
+
+
+def _mentioned(body: Stmt) -> set[Var]:
+    """The variables of ``body``, with those in its blocks' signatures and its declarations."""
+    parts = [body]
+    declared = [stmt.buffer for stmt in rewrite.find(body, (tirx.AllocBuffer, tirx.DeclBuffer))]
+    for block in rewrite.find(body, Block):
+        parts += [*block.reads, *block.writes, *(iter_var.dom for iter_var in block.iter_vars)]
+        declared += [*block.alloc_buffers, *(view.buffer for view in block.match_buffers)]
+    return rewrite.used_vars(parts + [size for b in declared for size in nodes.shape_of(b)])
+
+
+def _shape_variables(program: Program, param: Var) -> set[Var]:
+    if sparse := program.buffers.get(param):
+        return rewrite.used_vars([*sparse.shape, sparse.extra_storage])
+    return rewrite.used_vars(nodes.shape_of(param)) if nodes.is_buffer(param) else set()
+
+
+def _keeping(program: Program, used: set[Var]) -> Program:
+    """The program with ``used``, and all that their declarations need."""
     handles = {program.handle_of(param) for param in program.params if param in used}
-    live |= {m for a in program.axes.values() if handles & {a.indptr, a.indices} for m in a.chain}
+    handles |= {getattr(axis, role) for axis, role in implied_arrays(program)}
+    # Calls check the order of a searched axis row by row, which takes its indptr.
+    searched = [program.axes[name] for name in program.searched]
+    searched = [axis for axis in searched if axis.indices in handles]
+    handles |= {axis.indptr for axis in searched if axis.indptr}
+    used = used | {param for param in program.params if program.handle_of(param) in handles}
+
+    buffers = {data: buffer for data, buffer in program.buffers.items() if data in used}
+    wanted = axes_in_use(program) + [axis for buffer in buffers.values() for axis in buffer.axes]
+    wanted += [a for a in program.axes.values() if any(h in handles for _, h in index_arrays(a))]
+    live = {member for axis in wanted for member in axis.chain}
     used |= _sizes(program, used, live)
 
     def kept(handle: str | None) -> str | None:
@@ -28,6 +65,7 @@ def remove_unused_args(program: Program) -> Program:
         if axis in live:
             indptr, indices = kept(axis.indptr), kept(axis.indices)
             axes[axis] = replace(axis, parent=axes.get(axis.parent), indptr=indptr, indices=indices)
+    names = {buffer.name for buffer in used if nodes.is_buffer(buffer)}
     return program.update(
         params=tuple(param for param in program.params if param in used),
         allocs=tuple(buffer for buffer in program.allocs if buffer in used),
@@ -36,22 +74,9 @@ def remove_unused_args(program: Program) -> Program:
             data: replace(buffer, axes=tuple(axes[axis] for axis in buffer.axes))
             for data, buffer in buffers.items()
         },
-        searched=program.searched & {a.name for a in axes.values() if a.indices != DROPPED},
+        searched=frozenset(axis.name for axis in searched),
+        domains={name: ends for name, ends in program.domains.items() if name in names},
     )
-
-
-def _walked(program: Program) -> list[Axis]:
-    return [var.axis for iteration in program.iterations() for var in iteration.sp_iter_vars]
-
-
-def _implied_arrays(program: Program, used: set[Var]) -> set[str | None]:
-    """The index arrays that the remaining lowering will read."""
-    if program.stage == Stage.III:
-        return set()
-    over = [a for data, buffer in program.buffers.items() if data in used for a in buffer.axes]
-    axes = [member for axis in (*over, *_walked(program)) for member in axis.chain]
-    arrays = {axis.indptr for axis in axes}
-    return arrays | {axis.indices for axis in axes} if program.stage == Stage.I else arrays
 
 
 def _sizes(program: Program, used: set[Var], axes: set[Axis]) -> set[Var]:
