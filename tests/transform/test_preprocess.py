@@ -51,7 +51,7 @@ def test_the_halves_do_the_work_of_the_whole(stage, build):
     assert y.tolist() == [114, 1, 21]
 
 
-@pytest.mark.parametrize("name", ["sddmm_fused", "segment_sum_4_levels_fused"])
+@pytest.mark.parametrize("name", ["sddmm_fused", "sddmm_softmax_spmm"])
 @pytest.mark.parametrize("trimmed", [False, True])
 def test_row_searches_run_ahead(name, trimmed, build, rng):
     funcs = halves(at_stage(CASES[name].func, 2))
@@ -67,6 +67,29 @@ def test_row_searches_run_ahead(name, trimmed, build, rng):
     call_with_known(second, arguments)
     for output, value in expected.items():
         np.testing.assert_allclose(arguments[output], value, rtol=1e-4, atol=1e-5)
+
+
+def test_two_searches_cross_in_one_order(build):
+    func = function(
+        "y, outer, inner",
+        """
+        I = T.dense_fixed(3)
+        J = T.dense_variable(I, (2, 3), outer)
+        K = T.dense_variable(J, (2, 4), inner)
+        Y = T.match_sparse_buffer(y, (I, J, K))
+        with T.sp_iter([T.fuse(I, J, K)], "SSS", "label") as [i, j, k]:
+            Y[i, j, k] = 100 * i + 10 * j + k
+        """,
+    )
+    first, second = map(build, halves(at_stage(func, 2)))
+    assert parameters(first) == parameters(second)
+    searches = first.signature.params[3:]
+    assert [param.name for param in searches] == ["mid_0", "mid_1"]
+    rows = [garbage(param.shape, "int32") for param in searches]
+    arguments = (y := garbage(4), ints(0, 2, 2, 3), ints(0, 1, 3, 4), *rows)
+    first(*arguments)
+    second(*arguments)
+    assert y.tolist() == [0, 10, 11, 200]
 
 
 def test_row_ids_are_a_trailing_parameter_and_are_checked(rng):
