@@ -11,7 +11,7 @@ from sparsetir._tvm.nodes import Block, Expr, Stmt, Var
 from sparsetir.ir import Axis, SparseBuffer
 from sparsetir.ir.program import Program, Stage
 from sparsetir.transform.lower_iter.structure import with_index_buffers
-from sparsetir.transform.reduction import COPY_KEY, FILLED_KEY
+from sparsetir.transform.reduction import FILLED_KEY, REGION_KEY
 from sparsetir.transform.regions import with_inferred_regions
 from sparsetir.transform.views import flatten_view
 
@@ -41,7 +41,7 @@ class _Flattening(rewrite.Rewriter):
     def __init__(self, program: Program) -> None:
         self.program = program
         self.flat = {data: _flat_buffer(buffer) for data, buffer in program.buffers.items()}
-        self.is_copy = False
+        self.covers_region = False
         self.filled: str | None = None
 
     def buffer(self, buffer: Var) -> Var:
@@ -51,16 +51,16 @@ class _Flattening(rewrite.Rewriter):
         return []
 
     def visit_SBlock(self, block: Block) -> Block:
-        outer = self.is_copy, self.filled
+        outer = self.covers_region, self.filled
         annotations = dict(block.annotations)
-        self.is_copy = bool(annotations.get(COPY_KEY, self.is_copy))
+        self.covers_region = bool(annotations.pop(REGION_KEY, self.covers_region))
         self.filled = annotations.pop(FILLED_KEY, self.filled)
         declared = block
         for view in block.match_buffers:
             if view.source.source in self.flat:
                 block = flatten_view(block, view, self.flat[view.source.source], self._offset)
         flat = self.rebuild(nodes.with_block(block, annotations=annotations))
-        self.is_copy, self.filled = outer
+        self.covers_region, self.filled = outer
         if flat.init is not None and nodes.is_nothing(flat.init):
             flat = nodes.with_block(flat, init=None)
         if not declared.match_buffers:
@@ -131,7 +131,7 @@ class _Flattening(rewrite.Rewriter):
     def _within_rows(self, data: Var, positions: Sequence[Expr]) -> list[Expr]:
         """What keeps a cache's copy inside the rows of variable axes."""
         buffer, conditions = self.program.buffers[data], []
-        for dim, parent_dim in enumerate(buffer._layout.parents if self.is_copy else ()):
+        for dim, parent_dim in enumerate(buffer._layout.parents if self.covers_region else ()):
             axis = buffer.axes[dim]
             if parent_dim is None or not axis.is_variable:
                 continue

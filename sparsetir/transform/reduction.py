@@ -11,8 +11,10 @@ ATOMIC_KEY = "atomic"
 # Names a buffer that an earlier fill initialised. The block's init must not reach that buffer.
 FILLED_KEY = "sparse_filled"
 # Names the cache that a block fills or empties. The cache carries nothing between iterations of
-# the loops around all its uses. The block covers whole regions, so it may pass a row's end.
+# the loops around all its uses.
 COPY_KEY = "sparse_copy"
+# Marks a block that covers whole regions, and so may pass the end of a row.
+REGION_KEY = "sparse_region"
 
 _REDUCERS = {tirx.Add: "sum", tirx.Mul: "product", tirx.Max: "max", tirx.Min: "min"}
 
