@@ -1,6 +1,8 @@
 """TVM's code generators, given a function that needs no more lowering."""
 
+import functools
 import importlib
+import platform
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,18 @@ _build = importlib.import_module("tvm.tirx.build")
 
 def host_cpu() -> str:
     return str(tvm.target.codegen.llvm_get_system_cpu())
+
+
+@functools.cache
+def vector_registers() -> tuple[int, int]:
+    """How many vector registers this processor has, and the bytes in each."""
+    target = tvm.target.Target({"kind": "llvm", "mcpu": host_cpu()})
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return 32, 16
+    for feature, registers in (("avx512f", (32, 64)), ("avx", (16, 32))):
+        if tvm.target.codegen.target_has_features(feature, target):
+            return registers
+    return 16, 16
 
 
 def write_object_file(func: tirx.PrimFunc, path: Path) -> str:

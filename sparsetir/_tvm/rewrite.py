@@ -104,6 +104,10 @@ def loops_in(root: Stmt) -> list[Stmt]:
     return find_statements(root, lambda stmt: isinstance(stmt, tirx.For))
 
 
+def blocks_in(root: Stmt) -> list[Realize]:
+    return find_statements(root, lambda stmt: isinstance(stmt, Realize))
+
+
 def find(root: Any, kind: Any) -> list[Any]:
     return [node for node in walk(root) if isinstance(node, kind)]
 

@@ -103,13 +103,14 @@ class FrozenStorage(np.ndarray):
     uploads: dict[Any, Any]
 
 
-def frozen(array: np.ndarray) -> np.ndarray:
+def frozen(array: np.ndarray, dtype: str | None = None) -> np.ndarray:
     """A read-only copy that nobody can edit, so that ``bind`` need not make its own."""
-    if frozen_storage(array) is not None and array.flags.c_contiguous:
+    kind = array.dtype if dtype is None else numpy_dtype(dtype)
+    if frozen_storage(array) is not None and array.flags.c_contiguous and array.dtype == kind:
         return array
-    storage = FrozenStorage((array.nbytes + ALIGNMENT,), _BYTE)
+    storage = FrozenStorage((array.size * kind.itemsize + ALIGNMENT,), _BYTE)
     storage.uploads = {}
-    copy = np.ndarray(array.shape, array.dtype, storage, -address_of(storage) % ALIGNMENT)
+    copy = np.ndarray(array.shape, kind, storage, -address_of(storage) % ALIGNMENT)
     copy[...] = array
     copy.flags.writeable = storage.flags.writeable = False
     return copy

@@ -39,7 +39,7 @@ def unpack(signature: Signature, buffer: Buffer, matrix: Any) -> Unpacked:
     shape = tuple(matrix.shape)
     if len(shape) != 2:
         raise InputError(f"{buffer.label} must be a matrix, but has shape {shape}")
-    parts = _parts_of(matrix, buffer.label)
+    parts = parts_of(matrix, buffer.label)
     if block and parts.format != "bsr":
         raise InputError(
             f"{buffer.label} is stored in blocks and takes a BSR matrix, but got "
@@ -72,7 +72,7 @@ def _levels_of(signature: Signature, buffer: Buffer) -> list[Level]:
     return levels
 
 
-def _parts_of(matrix: Any, label: str) -> _Parts:
+def parts_of(matrix: Any, label: str) -> _Parts:
     if not arrays.is_tensor(matrix):
         if matrix.format in ("csr", "csc", "bsr"):
             return _Parts(matrix.format, matrix.indptr, matrix.indices, matrix.data)
@@ -102,7 +102,7 @@ def _grid_of(parts: _Parts, shape: tuple[int, ...], label: str) -> tuple[int, in
 
 def _to_csr(signature: Signature, buffer: Buffer, parts: _Parts, shape: tuple[int, ...]) -> _Parts:
     """Converts without summing: each repeat stays an entry."""
-    rows, columns = _coordinates(parts, shape, buffer.label)
+    rows, columns = coordinates(parts, shape, buffer.label)
     if (at := scans.first_outside(rows, 0, shape[0] - 1)) is not None:
         raise InputError(f"{buffer.label} has {shape[0]} rows, but an entry in row {rows[at]}")
     indptr = np.concatenate([[0], np.bincount(rows, minlength=shape[0]).cumsum()])
@@ -117,7 +117,7 @@ def _to_csr(signature: Signature, buffer: Buffer, parts: _Parts, shape: tuple[in
     return _Parts("csr", indptr, columns, values)
 
 
-def _coordinates(parts: _Parts, shape: tuple[int, ...], label: str) -> tuple[np.ndarray, ...]:
+def coordinates(parts: _Parts, shape: tuple[int, ...], label: str) -> tuple[np.ndarray, ...]:
     """The row and the column of each stored value. SciPy's own conversions trust the indptr."""
     major, minor = (view_of(array, label).on_host() for array in (parts.major, parts.minor))
     grid = _grid_of(parts, shape, label) if parts.format == "bsr" else shape

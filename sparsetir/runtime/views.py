@@ -47,7 +47,7 @@ class View(abc.ABC):
 
     @abc.abstractmethod
     def on_host(self) -> np.ndarray:
-        """The values of an array of integers, flat, to be read at once."""
+        """The values, flat, to be read at once."""
 
 
 _dtype_name = functools.cache(str)
@@ -107,7 +107,11 @@ class TorchView(View):
 
     def on_host(self) -> np.ndarray:
         # `numpy()` would forbid resizing the caller's tensor for good.
-        return np.from_dlpack(self.array.detach().cpu().resolve_neg()).reshape(-1)
+        tensor = self.array.detach().cpu().resolve_neg().resolve_conj()
+        if self.dtype == "bfloat16":
+            bits = np.from_dlpack(tensor.view(sys.modules["torch"].int16))
+            return bits.reshape(-1).view(arrays.numpy_dtype(self.dtype))
+        return np.from_dlpack(tensor).reshape(-1)
 
 
 def _as_tensor(array: np.ndarray) -> Any:

@@ -11,11 +11,11 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block, Expr, Load, Realize, Stmt, Var
+from sparsetir.analysis.order import carriers
 from sparsetir.errors import ScheduleError
 from sparsetir.ir.program import Program
 from sparsetir.schedule import _paths as paths
 from sparsetir.schedule import _sites as sites
-from sparsetir.schedule._order import carriers
 from sparsetir.schedule._paths import Path
 from sparsetir.schedule._shadows import Shadow, shadow_of
 from sparsetir.transform.preprocess import PREPROCESS_KEY
@@ -225,7 +225,9 @@ def redirected(block: Block, buffer: Var, cache: Var, element: list[Expr]) -> Bl
 
 def _without_tests(block: Block, tests: list[Expr], program: Program) -> Block:
     """Between caches nothing can go out of bounds, so the write-back alone needs the tests."""
-    caches = {str(other.block.annotations.get(COPY_KEY)) for other in paths.blocks_in(program.body)}
+    caches = {
+        str(other.block.annotations.get(COPY_KEY)) for other in rewrite.blocks_in(program.body)
+    }
 
     def bare(stmt: Stmt | None) -> Stmt | None:
         if not isinstance(stmt, tirx.IfThenElse) or stmt.else_case is not None:

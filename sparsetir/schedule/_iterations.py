@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sparsetir._tvm import nodes
+from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Var
 from sparsetir.analysis.accesses import Access
+from sparsetir.analysis.order import carriers, require_kept_order
 from sparsetir.errors import ScheduleError
 from sparsetir.ir import SparseIteration, SpIterVar
 from sparsetir.ir.iteration import (
@@ -17,7 +18,6 @@ from sparsetir.ir.iteration import (
 )
 from sparsetir.ir.program import Program
 from sparsetir.schedule import _paths as paths
-from sparsetir.schedule._order import carriers, require_kept_order
 from sparsetir.schedule._paths import Path
 
 
@@ -58,7 +58,7 @@ def sparse_reorder(program: Program, path: Path, order: Sequence[SpIterVar]) -> 
     new = [old[k] for k in positions]
     check_order(new, enclosing)
     inner = [
-        v for r in paths.blocks_in(iteration.body) if is_iteration(r) for v in _vars(program, r)
+        v for r in rewrite.blocks_in(iteration.body) if is_iteration(r) for v in _vars(program, r)
     ]
     before, after = (parent_vars([*enclosing, *own, *inner]) for own in (old, new))
     for var in (*old, *inner):

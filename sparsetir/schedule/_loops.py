@@ -9,10 +9,10 @@ from tvm import tirx
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block, Expr, Realize, Stmt, Var
 from sparsetir._tvm.prover import Facts
+from sparsetir.analysis.order import carriers, require_kept_order
 from sparsetir.errors import ScheduleError
 from sparsetir.ir.program import Program
 from sparsetir.schedule import _paths as paths
-from sparsetir.schedule._order import carriers, require_kept_order
 from sparsetir.schedule._paths import Path
 from sparsetir.transform.reduction import ATOMIC_KEY, COPY_KEY
 from sparsetir.transform.regions import with_inferred_regions
@@ -171,7 +171,7 @@ def mark(program: Program, path: Path, kind: int, thread: str | None = None) -> 
 def _require_atomic_if_reducing(path: Path, loop: Stmt) -> None:
     realize = path[-1]
     blocks = [stmt.block for stmt in path if isinstance(stmt, Realize)]
-    blocks += [inner.block for inner in paths.blocks_in(realize)]
+    blocks += [inner.block for inner in rewrite.blocks_in(realize)]
     is_atomic = any(nodes.flag(block.annotations, ATOMIC_KEY) for block in blocks)
     reduces = paths.is_under(paths.reduction_loops(path), loop)
     if reduces and not is_atomic and nodes.as_int(loop.extent) != 1:
@@ -191,7 +191,7 @@ def lift_loop(program: Program, path: Path) -> Program:
     if len(path) < 3 or not isinstance(path[-2], Block) or not path[-2].body.same_as(loop):
         raise ScheduleError(f"loop {name} is not the whole body of a block")
     realize, block = path[-3], path[-2]
-    inner = paths.blocks_in(loop)
+    inner = rewrite.blocks_in(loop)
     caches = {str(other.block.annotations.get(COPY_KEY)) for other in inner}
     if rewrite.uses([loop.min, _steady(loop).extent], [it.var for it in block.iter_vars]):
         raise ScheduleError(f"the length of loop {name} depends on block {block.name_hint}")

@@ -4,6 +4,7 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block, Realize, Stmt, Var
+from sparsetir.analysis.order import carriers
 from sparsetir.errors import ScheduleError
 from sparsetir.ir.program import Program
 from sparsetir.schedule import _paths as paths
@@ -14,27 +15,59 @@ from sparsetir.schedule._shadows import shadow_of
 from sparsetir.transform.reduction import COPY_KEY, REGION_KEY
 
 
-def cache_of(block: Block, fills: bool) -> Var | None:
-    """The cache that ``block`` fills, or else empties, at the subscript of its own variables."""
-    if REGION_KEY in block.annotations:
-        return None
+def followed(program: Program, path: Path, target: Path, fills: bool) -> Var | None:
+    """The buffer whose other user, under ``target``, the block can follow point by point.
+
+    That is the cache which it fills or empties, or the result to which it is an epilogue.
+    """
+    block = path[-1].block
     written = rewrite.written_buffers(block)
-    for buffer in written if fills else rewrite.read_buffers(block) - written:
-        if buffer.name == block.annotations.get(COPY_KEY):
-            uses = list(sites.uses_of(block.body, buffer))
-            own = {it.var for it in block.iter_vars}
-            keys = [x for use in uses for x in use.node.indices if nodes.as_int(x) != 0]
-            return (
-                buffer
-                if uses and all(isinstance(x, Var) for x in keys) and set(keys) == own
-                else None
-            )
-    return None
+    candidates = written if fills else rewrite.read_buffers(block) - written
+    keyed = [buffer for buffer in candidates if _is_keyed(block, buffer)]
+    if COPY_KEY in block.annotations and REGION_KEY not in block.annotations:
+        return next((b for b in keyed if b.name == block.annotations[COPY_KEY]), None)
+    produced = set() if fills else candidates & rewrite.written_buffers(target[-1])
+    if len(produced) != 1 or not produced <= set(keyed):
+        return None
+    (buffer,) = produced
+    return buffer if _is_epilogue(program, path, buffer) else None
 
 
-def move_copy(program: Program, path: Path, target: Path, fills: bool, unit_loops: bool) -> Program:
+def _is_keyed(block: Block, buffer: Var) -> bool:
+    """Whether the block's one subscript of ``buffer`` consists of its own variables."""
+    found = [use.node.indices for use in sites.uses_of(block.body, buffer)]
+    if not found or not all(nodes.same_indices(found[0], other) for other in found):
+        return False
+    keys = [index for index in found[0] if nodes.as_int(index) != 0]
+    own = {it.var for it in block.iter_vars}
+    return len(keys) == len(own) and set(keys) == own and not rewrite.blocks_in(block)
+
+
+def _is_epilogue(program: Program, path: Path, buffer: Var) -> bool:
+    """Whether the block visits, in any order, just the elements that one other block sets."""
+    block = path[-1].block
+    others = [p for p in sites.users(program.body, buffer) if not p[-1].same_as(path[-1])]
+    extents = [(it.var, it.dom.extent) for it in block.iter_vars]
+    if len(others) != 1 or any(varying for _, varying in carriers(program, block.body, extents)):
+        return False
+    site = others[0]
+    if any(it.iter_type == nodes.REDUCE for it in block.iter_vars) or site[-1].block.match_buffers:
+        return False
+    common = sum(a.same_as(b) for a, b in zip(path, site, strict=False))
+    try:
+        own, theirs = (
+            shadow_of(p[common:], sites.subscript(p[-1].block, buffer), once=True).box()
+            for p in (path, site)
+        )
+    except ScheduleError:
+        return False
+    return own is not None and theirs is not None and nodes.same_indices(own, theirs)
+
+
+def move_copy(
+    program: Program, path: Path, target: Path, cache: Var, fills: bool, unit_loops: bool
+) -> Program:
     copy, loop = path[-1].block, target[-1]
-    cache = cache_of(copy, fills)
     site = _site(program, path, target, cache, fills)
     own = sites.subscript(copy, cache)
     theirs = dict(zip(own, sites.subscript(site[-1].block, cache), strict=True))
@@ -49,11 +82,11 @@ def move_copy(program: Program, path: Path, target: Path, fills: bool, unit_loop
     else:
         nest = write_back_nest(program, loops, copy, unit_loops)
     _require_visible(program, nest, target)
-    old = _own_nest(path)
-    _require_no_conflict(old, site[: len(site) - len(below) + 1], nest, cache)
+    old, new = _own_nest(path), site[: len(site) - len(below) + 1]
+    _require_no_conflict(old, new, nest, cache)
 
     beside = nodes.sequence([nest, below[0]] if fills else [below[0], nest])
-    program = paths.edited(program, site[: len(site) - len(below) + 1], beside)
+    program = paths.edited(program, new, beside)
     stale = rewrite.path_to(program.body, old[-1].same_as)
     return paths.edited(program, stale, nodes.nothing()) if stale else _refuse_own(copy, loop)
 
@@ -102,8 +135,8 @@ def _require_finished(path: Path, site: Path, depth: int, cache: Var) -> None:
 def _require_visible(program: Program, nest: Stmt, target: Path) -> None:
     visible = {it.var for it in sites.block_vars(target)}
     visible |= {buffer for s in target if isinstance(s, Block) for buffer in s.alloc_buffers}
-    moved = paths.blocks_in(nest)[0]
-    for realize in paths.blocks_in(program.body):
+    moved = rewrite.blocks_in(nest)[0]
+    for realize in rewrite.blocks_in(program.body):
         own = {*(it.var for it in realize.block.iter_vars), *realize.block.alloc_buffers}
         if paths.name_of(realize) != paths.name_of(moved) and rewrite.uses(nest, own - visible):
             raise ScheduleError(
@@ -134,7 +167,7 @@ def _require_no_conflict(old: Path, new: Path, nest: Stmt, cache: Var) -> None:
     clashes = rewrite.read_buffers(nest) & rewrite.written_buffers(passed)
     clashes |= rewrite.written_buffers(nest) & rewrite.used_vars(passed)
     if clashes := clashes - {cache}:
-        moved: Realize = paths.blocks_in(nest)[0]
+        moved: Realize = rewrite.blocks_in(nest)[0]
         raise ScheduleError(
             f"block {paths.name_of(moved)} would pass another use of "
             f"{', '.join(sorted(str(buffer.name) for buffer in clashes))}"

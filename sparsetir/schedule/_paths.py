@@ -26,10 +26,6 @@ def paths_to(root: Stmt, wanted: Callable[[Stmt], object]) -> Iterator[Path]:
             yield [root, *below]
 
 
-def blocks_in(root: Stmt) -> list[Realize]:
-    return rewrite.find_statements(root, lambda stmt: isinstance(stmt, Realize))
-
-
 def child_blocks(root: Stmt) -> list[Realize]:
     """The outermost blocks at or under ``root``."""
     if isinstance(root, Realize):
@@ -46,7 +42,7 @@ def block_path(program: Program, name: str) -> Path:
     if len(found) > 1:
         raise ScheduleError(f"{len(found)} blocks are named {name!r}; give each its own name")
     if not found:
-        names = ", ".join(map(name_of, blocks_in(program.body))) or "none"
+        names = ", ".join(map(name_of, rewrite.blocks_in(program.body))) or "none"
         raise ScheduleError(f"{program.name} has no block {name!r}; its blocks are {names}")
     return found[0]
 
@@ -112,14 +108,14 @@ def edited(program: Program, path: Path, new: Stmt, allocs: Sequence[Var] = ()) 
 
 
 def temporaries(program: Program) -> list[Var]:
-    inner = [b for realize in blocks_in(program.body) for b in realize.block.alloc_buffers]
+    inner = [b for realize in rewrite.blocks_in(program.body) for b in realize.block.alloc_buffers]
     return [*program.allocs, *inner]
 
 
 def fresh_name(program: Program, name: str) -> str:
     """A name that no block and no buffer has."""
     taken = program.names() | {str(buffer.name) for buffer in temporaries(program)}
-    return nodes.fresh_name(name, taken | set(map(name_of, blocks_in(program.body))))
+    return nodes.fresh_name(name, taken | set(map(name_of, rewrite.blocks_in(program.body))))
 
 
 def buffer_of(block: Block, index: Any, kind: str) -> Var:

@@ -138,7 +138,7 @@ def _reduction_under(target: Path) -> Path:
         raise ScheduleError(f"loop {name} must be the reduction of one block, not of {len(found)}")
     block = found[0][-1].block
     scratch = set(block.alloc_buffers)
-    is_simple = len(paths.blocks_in(block)) == 0 and COPY_KEY not in block.annotations
+    is_simple = len(rewrite.blocks_in(block)) == 0 and COPY_KEY not in block.annotations
     is_simple &= not rewrite.uses(nodes.statements(block.init), scratch)
     if not is_simple or len(rewrite.written_buffers(block) - scratch) != 1:
         raise ScheduleError(f"block {block.name_hint} must hold one update and nothing else")
@@ -170,7 +170,7 @@ def _varies(loop: Stmt, site: Path) -> bool:
 def with_atomic_write_backs(program: Program, block: Block, value: Any) -> Program:
     """Passes the annotation "atomic" on to the blocks that empty the caches of ``block``."""
     names = {str(buffer.name) for buffer in rewrite.written_buffers(block)}
-    for realize in paths.blocks_in(program.body):
+    for realize in rewrite.blocks_in(program.body):
         other = realize.block
         cache = other.annotations.get(COPY_KEY)
         if cache in names and all(b.name != cache for b in rewrite.written_buffers(other)):

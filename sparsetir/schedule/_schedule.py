@@ -16,6 +16,7 @@ from sparsetir.schedule import _moves as moves
 from sparsetir.schedule import _paths as paths
 from sparsetir.schedule import _reductions as reductions
 from sparsetir.schedule._handles import BlockRef, IterationRef, LoopRef
+from sparsetir.schedule._region_caches import cache_region
 from sparsetir.schedule._state import BlockLike, step
 from sparsetir.schedule._stock_steps import StockSteps
 
@@ -158,7 +159,8 @@ class Schedule(StockSteps):
         path, buffer = self._access(block, read_buffer_index, "read")
         if not consumer_blocks and caches.can_follow(path, buffer):
             return self._made(caches.cache_read(self._program, path, buffer, storage_scope, None))
-        return self._cache_region(path, buffer, storage_scope, consumer_blocks or [block])
+        readers = [self._block(reader) for reader in consumer_blocks or [block]]
+        return self._made(cache_region(self._program, readers, buffer, storage_scope))
 
     @step
     def cache_write(
@@ -265,10 +267,12 @@ class Schedule(StockSteps):
     ) -> None:
         """Moves a producer into a loop of its consumer, to compute what one step needs."""
         path, target = self._block(block), self._loop(loop)
-        if moves.cache_of(path[-1].block, fills=True) is None:
+        if (cache := moves.followed(self._program, path, target, fills=True)) is None:
             self._compute_region_at(path, target, preserve_unit_loops, index)
         else:
-            self._commit(moves.move_copy(self._program, path, target, True, preserve_unit_loops))
+            self._commit(
+                moves.move_copy(self._program, path, target, cache, True, preserve_unit_loops)
+            )
 
     @step
     def reverse_compute_at(
@@ -276,10 +280,12 @@ class Schedule(StockSteps):
     ) -> None:
         """Moves a consumer into a loop of its producer, to use what one step has finished."""
         path, target = self._block(block), self._loop(loop)
-        if moves.cache_of(path[-1].block, fills=False) is None:
+        if (cache := moves.followed(self._program, path, target, fills=False)) is None:
             self._consume_region_at(path, target, preserve_unit_loops, index)
         else:
-            self._commit(moves.move_copy(self._program, path, target, False, preserve_unit_loops))
+            self._commit(
+                moves.move_copy(self._program, path, target, cache, False, preserve_unit_loops)
+            )
 
     @step
     def decompose_reduction(self, block: BlockLike, loop: LoopRef) -> BlockRef:

@@ -45,6 +45,20 @@ class Shadow:
                 stmt = nodes.guarded([step], stmt)
         return rewrite.substitute(stmt, renamed)
 
+    def box(self) -> list[Expr] | None:
+        """The extents, if the values run through a whole box from 0, each point once."""
+        extents, exprs = _joined(self.loops, [*self.values, *self.tests])
+        values, tests = exprs[: len(self.values)], exprs[len(self.values) :]
+        for test in tests:
+            if not isinstance(test, tirx.LT) or test.a not in extents:
+                return None
+            if not _covers(extents[test.a], test.b):
+                return None
+            extents[test.a] = test.b
+        ends = [nodes.integer(1) if nodes.as_int(x) == 0 else extents.pop(x, None) for x in values]
+        is_box = not extents and all(end is not None for end in ends)
+        return ends if is_box and all(nodes.as_int(loop.min) == 0 for loop in self.loops) else None
+
     def serial(self) -> "Shadow":
         def plain(loop: Stmt) -> Stmt:
             return nodes.with_loop(nodes.with_kind(loop, nodes.SERIAL), annotations={})
@@ -73,6 +87,10 @@ class Shadow:
         steps = [nodes.loop(names[var], extent, nodes.nothing()) for var, extent in order]
         steps += [rewrite.substitute(test, names) for test in tests]
         return Shadow(steps, [rewrite.substitute(value, names) for value in values])
+
+
+def _covers(extent: Expr, count: Expr) -> bool:
+    return prover.Facts().proves(extent >= count)
 
 
 def shadow_of(path: Path, values: Sequence[Expr], once: bool) -> Shadow:

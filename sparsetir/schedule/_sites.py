@@ -74,8 +74,8 @@ def subscript(block: Block, buffer: Var) -> list[Expr]:
         raise ScheduleError(f"block {block.name_hint} uses {buffer.name} at several subscripts")
     if rewrite.uses(list(found[0]), defined_in(block)):
         raise ScheduleError(
-            f"block {block.name_hint} works out its subscript of {buffer.name} itself, by a search, "
-            "a loop or a variable, so no other block can follow it"
+            f"block {block.name_hint} works out its subscript of {buffer.name} itself, by a "
+            "search, a loop or a variable, so no other block can follow it"
         )
     return list(found[0])
 

@@ -53,9 +53,9 @@ def run(
         not a.same_as(b) for a, b in zip(changed.params, part.params, strict=True) if b in outside
     ):
         raise ScheduleError("the buffer is also used outside the block filter")
-    hidden = {paths.name_of(realize) for s in (*before, *after) for realize in paths.blocks_in(s)}
-    known = [realize.block for realize in paths.blocks_in(part.body)]
-    naming = _Naming(paths.blocks_in(changed.body), known, hidden)
+    hidden = {paths.name_of(realize) for s in (*before, *after) for realize in rewrite.blocks_in(s)}
+    known = [realize.block for realize in rewrite.blocks_in(part.body)]
+    naming = _Naming(rewrite.blocks_in(changed.body), known, hidden)
     own = [buffer for buffer in program.allocs if buffer in {*lent, *changed.allocs}]
     allocs = (*own, *(buffer for buffer in changed.allocs if buffer not in set(own)))
     merged = program.update(
@@ -135,7 +135,7 @@ def inner_init(outer: Realize, init: Stmt | None) -> Realize:
                 "inner_init needs the whole reduction inside the loop, or the init would run again"
             )
     (path,) = paths.paths_to(outer.block.body, lambda stmt: isinstance(stmt, Realize))
-    inner, moved = path[-1], paths.blocks_in(outer.block.init)[-1].block
+    inner, moved = path[-1], rewrite.blocks_in(outer.block.init)[-1].block
     spatial = [it.var for it in inner.block.iter_vars if it.iter_type != nodes.REDUCE]
     own = dict(zip((it.var for it in moved.iter_vars), spatial, strict=True))
     body = paths.rebuilt(path, nodes.with_realize(inner, init=rewrite.substitute(moved.body, own)))

@@ -6,11 +6,11 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Load, Realize, Stmt, Var
+from sparsetir.analysis.order import carriers
 from sparsetir.errors import ScheduleError
 from sparsetir.ir.program import Program
 from sparsetir.schedule import _paths as paths
 from sparsetir.schedule._caches import inherited
-from sparsetir.schedule._order import carriers
 from sparsetir.schedule._paths import Path
 from sparsetir.transform.reduction import ATOMIC_KEY, COPY_KEY, FILLED_KEY, REGION_KEY
 from sparsetir.transform.regions import with_inferred_regions
@@ -30,11 +30,11 @@ def require_dense_writer(program: Program, path: Path) -> None:
     """TVM takes a block to set every element of the region that it declares."""
     require_box(path)
     realize, name = path[-1], paths.name_of(path[-1])
-    scratch = {b for inner in paths.blocks_in(realize) for b in inner.block.alloc_buffers}
+    scratch = {b for inner in rewrite.blocks_in(realize) for b in inner.block.alloc_buffers}
     outputs = rewrite.written_buffers(realize) - scratch
     initialised = {
         buffer
-        for inner in paths.blocks_in(realize)
+        for inner in rewrite.blocks_in(realize)
         if FILLED_KEY not in inherited([*path, inner], FILLED_KEY)
         for buffer in rewrite.written_buffers(nodes.statements(inner.block.init))
     }
@@ -139,7 +139,7 @@ def require_not_gathered(realize: Realize) -> None:
 
 
 def require_not_filled(path: Path) -> None:
-    if inherited([*path, *paths.blocks_in(path[-1])], FILLED_KEY):
+    if inherited([*path, *rewrite.blocks_in(path[-1])], FILLED_KEY):
         raise ScheduleError(f"block {paths.name_of(path[-1])} adds to what a fill has set")
 
 
@@ -198,7 +198,7 @@ def require_partitionable(target: Path, factors: Sequence[int | None]) -> None:
             raise ScheduleError(f"block {paths.name_of(below[-1])} has an init; decompose it first")
     nest = target[paths.scope_depth(target) :]
     if (
-        any(COPY_KEY in b.block.annotations for b in paths.blocks_in(nest[0]))
+        any(COPY_KEY in b.block.annotations for b in rewrite.blocks_in(nest[0]))
         or len(paths.loops_of(target)) > 1
     ):
         raise ScheduleError("partition an outermost loop, and before making caches")
@@ -225,7 +225,7 @@ def only_block_under(target: Path) -> Realize:
 
 def require_tensorizable(path: Path) -> None:
     """An intrinsic's stores are neither atomic nor dropped."""
-    blocks = [*path, *paths.blocks_in(path[-1])]
+    blocks = [*path, *rewrite.blocks_in(path[-1])]
     marks = inherited(blocks, ATOMIC_KEY, FILLED_KEY)
     for buffer in rewrite.written_buffers(path[-1]):
         sets = any(

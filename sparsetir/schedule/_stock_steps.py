@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sparsetir._tvm import nodes, rewrite
-from sparsetir._tvm.nodes import Realize, Var
+from sparsetir._tvm.nodes import Realize
 from sparsetir.errors import ScheduleError
 from sparsetir.schedule import _paths as paths
 from sparsetir.schedule import _stock as stock
@@ -48,32 +48,12 @@ class StockSteps(State):
         marked = nodes.with_realize(path[-1], annotations=merged)
         self._commit(paths.replaced(self._program, path, marked))
 
-    def _cache_region(
-        self, path: Path, buffer: Var, scope: str, consumers: Sequence[BlockLike]
-    ) -> BlockRef:
-        index = paths.region_index(path[-1].block, buffer, "read")
-        checks.require_one_addressing(self._program, [buffer])
-        checks.require_dense_buffer(self._program, buffer)
-
-        def call(schedule: Any, block: Any, *others: Any) -> Any:
-            return schedule.cache_read(block, index, checked_scope(scope), list(others))
-
-        copy = self._stock([path, *map(self._block, consumers)], call)
-        old = self.get(copy).writes[0].source
-        name = paths.fresh_name(self._program, f"{buffer.name}_{scope}_tile".replace(".", "_"))
-        new = nodes.new_buffer(name, nodes.shape_of(old), nodes.dtype_of(old), scope)
-        self._function(copy.function)
-        self._commit(self._program.with_buffers({old: new}))
-        marks = {**inherited(path, PREPROCESS_KEY), COPY_KEY: name, REGION_KEY: True}
-        self._annotate_block(copy.name, marks)
-        return copy
-
     def _compute_region_at(self, path: Path, target: Path, unit_loops: bool, index: int) -> None:
         checks.require_dense_writer(self._program, path)
         checks.require_not_a_write_back(path)
         checks.require_inputs_unchanged(self._program, path, target)
         outputs = rewrite.written_buffers(path[-1]) & set(paths.temporaries(self._program))
-        outputs -= {b for inner in paths.blocks_in(path[-1]) for b in inner.block.alloc_buffers}
+        outputs -= {b for inner in rewrite.blocks_in(path[-1]) for b in inner.block.alloc_buffers}
         self._stock([path, target], lambda s, b, loop: s.compute_at(b, loop, unit_loops, index))
         loop = paths.loop_path(self._program, target[-1].loop_var)
         elsewhere = rewrite.used_vars(paths.rebuilt(loop, nodes.nothing()))
@@ -176,8 +156,8 @@ class StockSteps(State):
             block_or_loop = self.blockize(block_or_loop, preserve_unit_iters=preserve_unit_iters)
         path = self._block(block_or_loop)
         checks.require_tensorizable(path)
-        names = [paths.name_of(inner) for inner in paths.blocks_in(path[-1])]
-        marks = inherited(paths.blocks_in(path[-1]), COPY_KEY)
+        names = [paths.name_of(inner) for inner in rewrite.blocks_in(path[-1])]
+        marks = inherited(rewrite.blocks_in(path[-1]), COPY_KEY)
         self._stock([path], lambda s, b: s.tensorize(b, tensor_intrin), is_local=True)
         self._annotate_block(names[0], marks)
 

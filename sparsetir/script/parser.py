@@ -91,6 +91,8 @@ class _Checks:
             return
         scope = self.declarations.scope
         self._note_loop_extent(node)
+        if isinstance(node, doc.Assign) and self._binds_alias(node):
+            return
         for child in parsing.syntax_children(node):
             if not isinstance(child, doc.stmt):
                 self._check_expression(child)
@@ -112,6 +114,19 @@ class _Checks:
         else:
             self.stock_visit(node)
         scope.has_statements = scope.has_statements or not self._is_declaration(node)
+
+    def _binds_alias(self, node: Any) -> bool:
+        """``B = A`` gives a buffer a second name, where TVM would rename it."""
+        while isinstance(node.value, doc.IfExp):
+            if not isinstance(holds := self.parser.eval_expr(node.value.test), bool):
+                break
+            node.value = node.value.body if holds else node.value.orelse
+        (target, *others), value = node.targets, node.value
+        is_plain = not others and isinstance(target, doc.Name) and isinstance(value, doc.Name)
+        if is_plain and nodes.is_buffer(self._value(value)):
+            self.parser.var_table.add(target.id, self._value(value))
+            return True
+        return False
 
     def _note_loop_extent(self, node: Any) -> None:
         if self.opened_loop is not None:

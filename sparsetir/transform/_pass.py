@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import tvm_ffi
 from tvm import IRModule, tirx
 from tvm.ir import transform
 
@@ -11,6 +12,9 @@ from sparsetir.ir.program import Program, decode, encode, has_tables
 
 FuncOrModule = TypeVar("FuncOrModule", tirx.PrimFunc, IRModule)
 Rewrite = Callable[[Program], Program]
+
+# Otherwise it would come out of a TVM pass as a RuntimeError.
+tvm_ffi.register_error(ProgramError)
 
 
 def apply(rewrite: Rewrite, source: FuncOrModule, who: str) -> FuncOrModule:

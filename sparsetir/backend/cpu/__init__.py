@@ -10,6 +10,7 @@ from sparsetir.backend.cpu.vectors import vectorize
 from sparsetir.backend.loops.entry import entry_function
 from sparsetir.backend.loops.flattening import Flattening, inline_views, widen_offsets
 from sparsetir.backend.loops.function import LoopFunction
+from sparsetir.backend.loops.peeling import peel
 from sparsetir.backend.loops.races import check_races
 
 
@@ -17,7 +18,7 @@ def lower_for_cpu(function: LoopFunction) -> tirx.PrimFunc:
     flattening, nests = Flattening(function), []
     for nest in map(without_gpu_threads, function.nests):
         check_races(nest, function)
-        nest = compact_temporaries(on_threads(nest, function))
+        nest = compact_temporaries(peel(on_threads(nest, function)))
         nest = inline_views(flattening.visit(lower_atomics(nest)))
         nests.append(widen_offsets(vectorize(nest, function), always=True))
     return finish(entry_function(function, flattening, nodes.sequence(nests)))

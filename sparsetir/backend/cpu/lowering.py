@@ -10,6 +10,7 @@ from sparsetir.backend.loops.atomics import map_atomics, swap_loop, update_of
 from sparsetir.backend.loops.tidy import can_fault
 
 _MOST_STACK_BYTES = 256 * 1024
+_DLPACK_CPU = 1
 
 
 def lower_atomics(stmt: Stmt) -> Stmt:
@@ -29,7 +30,11 @@ def lower_atomics(stmt: Stmt) -> Stmt:
 
 def finish(func: tirx.PrimFunc) -> tirx.PrimFunc:
     body = rewrite.transform(without_bfloat16(func.body), (tirx.And, tirx.Or), _short_circuit)
-    return func.with_body(rewrite.transform(body, tirx.AllocBuffer, _allocation))
+    body = rewrite.transform(body, tirx.AllocBuffer, _allocation)
+    # TVM passes these to the allocator of large temporaries.
+    for key, value in (("device_id", 0), ("device_type", _DLPACK_CPU)):
+        body = tirx.AttrStmt("default", key, nodes.integer(value), body)
+    return func.with_body(body)
 
 
 def _short_circuit(both: Expr) -> Expr:

@@ -6,7 +6,7 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt, Var
-from sparsetir._tvm.prover import Facts
+from sparsetir._tvm.prover import Facts, simplify
 
 _DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 
@@ -41,7 +41,7 @@ class _Tidying(rewrite.Rewriter):
         is_empty = all(isinstance(stmt, tirx.AllocBuffer) for stmt in nodes.statements(body))
         if is_empty or nodes.as_int(extent) == 0:
             return nodes.nothing()
-        return _guards_outside(nodes.with_loop(loop, extent=extent, body=body))
+        return _narrowed(_guards_outside(nodes.with_loop(loop, extent=extent, body=body)))
 
     def visit_IfThenElse(self, branch: Stmt) -> Stmt:
         tests = nodes.conjuncts(self.visit(branch.condition))
@@ -60,6 +60,24 @@ class _Tidying(rewrite.Rewriter):
 
 def _is_exact(var: Var) -> bool:
     return nodes.is_scalar(var) and nodes.is_integer(var)
+
+
+def _narrowed(loop: Stmt) -> Stmt:
+    """``for k in range(8): if k + 16 < 21`` takes five steps."""
+    branch = loop.body if isinstance(loop, tirx.For) and not nodes.thread_of(loop) else None
+    if not isinstance(branch, tirx.IfThenElse) or branch.else_case is not None:
+        return loop
+    count, rest = nodes.as_int(loop.extent), []
+    for test in nodes.conjuncts(branch.condition):
+        is_bound = count is not None and isinstance(test, tirx.LT) and nodes.is_integer(test.a)
+        end = nodes.as_int(simplify(test.b - test.a + loop.loop_var)) if is_bound else None
+        if count is None or end is None:
+            rest.append(test)
+        else:
+            count = max(0, min(count, end))
+    if not count:
+        return loop if count is None else nodes.nothing()
+    return nodes.with_loop(loop, extent=count, body=nodes.guarded(rest, branch.then_case))
 
 
 def _guards_outside(loop: Stmt) -> Stmt:

@@ -14,7 +14,6 @@ from sparsetir.analysis.overlap import Overlap
 from sparsetir.errors import ScheduleError
 from sparsetir.ir.iteration import is_iteration
 from sparsetir.ir.program import Program, Stage
-from sparsetir.schedule._paths import blocks_in
 from sparsetir.transform.reduction import COPY_KEY, FILLED_KEY, as_update
 
 # What calls guarantee is stated for flat buffers, which these are not yet.
@@ -27,7 +26,7 @@ def carriers(
     """For each pair of accesses whose order matters, the variables in which they may differ."""
     counters = {var for var, extent in extents if nodes.as_int(extent) != 1}
     opened = _Opening(counters).visit(body)
-    inner = [realize.block for realize in blocks_in(body)]
+    inner = [realize.block for realize in rewrite.blocks_in(body)]
     varying = {*counters, *rewrite.written_buffers(opened)}
     varying |= {iter_var.var for block in inner for iter_var in block.iter_vars}
     varying |= {bind.var for bind in rewrite.find(body, tirx.Bind)}
@@ -63,7 +62,7 @@ def _may_alias(program: Program, first: Access, second: Access) -> bool:
 
 
 def _own_caches(program: Program, body: Stmt) -> set[Var]:
-    names = {str(realize.block.annotations.get(COPY_KEY)) for realize in blocks_in(body)}
+    names = {str(realize.block.annotations.get(COPY_KEY)) for realize in rewrite.blocks_in(body)}
     caches = {buffer for buffer in rewrite.written_buffers(body) if buffer.name in names}
     if not caches:
         return caches

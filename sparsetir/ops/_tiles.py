@@ -1,0 +1,46 @@
+"""How wide a tile of features each target's registers hold."""
+
+from dataclasses import dataclass
+
+from sparsetir._tvm.codegen import vector_registers
+from sparsetir.ops._options import Options
+from sparsetir.runtime.arrays import numpy_dtype
+
+WARP = 32
+BLOCK_THREADS = 128
+_WIDEST_LOAD_BYTES = 16
+
+
+def cpu_lanes(options: Options) -> int:
+    """The accumulators in one vector register."""
+    return vector_registers()[1] // numpy_dtype(options.accumulator).itemsize
+
+
+def cpu_tile(feat: int, options: Options) -> int:
+    """The width of the fewest equal tiles that each leave some registers free."""
+    lanes = cpu_lanes(options)
+    vectors, most = -(-feat // lanes), vector_registers()[0] * 3 // 4
+    tiles = -(-vectors // most)
+    # A power of two keeps each tile on whole cache lines.
+    even = [n for n in range(tiles, 2 * tiles) if feat % (n * lanes) == 0]
+    return min(feat, -(-vectors // min(even, default=tiles)) * lanes)
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """``count`` threads share a row, and each loads ``vector`` elements at once."""
+
+    count: int
+    vector: int
+
+    @property
+    def per_block(self) -> int:
+        """The groups of lanes in a block."""
+        return BLOCK_THREADS // self.count
+
+
+def gpu_lanes(feat: int, options: Options) -> Lanes:
+    vector = _WIDEST_LOAD_BYTES // options.itemsize
+    while feat % vector:
+        vector //= 2
+    return Lanes(min(WARP, 1 << (max(feat // vector, 1) - 1).bit_length()), vector)
