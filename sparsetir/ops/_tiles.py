@@ -9,6 +9,7 @@ from sparsetir.runtime.arrays import numpy_dtype
 WARP = 32
 BLOCK_THREADS = 128
 _WIDEST_LOAD_BYTES = 16
+_PREFETCHED_BYTES = 3072
 
 
 def cpu_lanes(options: Options) -> int:
@@ -24,6 +25,11 @@ def cpu_tile(feat: int, options: Options) -> int:
     # A power of two keeps each tile on whole cache lines.
     even = [n for n in range(tiles, 2 * tiles) if feat % (n * lanes) == 0]
     return min(feat, -(-vectors // min(even, default=tiles)) * lanes)
+
+
+def prefetch_distance(width: int, options: Options) -> int:
+    """Enough rows ahead to hide the wait for memory, and few enough to stay in the first cache."""
+    return min(max(_PREFETCHED_BYTES // (width * options.itemsize), 4), 16)
 
 
 @dataclass(frozen=True)

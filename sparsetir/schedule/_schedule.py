@@ -143,6 +143,15 @@ class Schedule(StockSteps):
     def bind(self, loop: LoopRef, thread_axis: str) -> None:
         self._mark(loop, nodes.THREAD_BOUND, thread_axis)
 
+    @step
+    def prefetch(self, loop: LoopRef, buffer: str, distance: int) -> None:
+        """On the CPU, asks for what the loop will read of ``buffer``, ``distance`` steps ahead.
+
+        It looks past the end of a row into the next.
+        """
+        path = self._loop(loop)
+        self._commit(loops.prefetch(self._program, path, buffer, distance))
+
     def _mark(self, loop: LoopRef, kind: int, thread: str | None = None) -> None:
         path = self._loop(loop)
         self._commit(loops.mark(self._program, path, kind, thread))

@@ -5,6 +5,7 @@ from tvm import tirx
 from sparsetir._tvm import nodes
 from sparsetir.backend.cpu.lowering import finish, lower_atomics
 from sparsetir.backend.cpu.memory import compact_temporaries
+from sparsetir.backend.cpu.prefetch import with_prefetches
 from sparsetir.backend.cpu.threads import on_threads, without_gpu_threads
 from sparsetir.backend.cpu.vectors import vectorize
 from sparsetir.backend.loops.entry import entry_function
@@ -20,5 +21,6 @@ def lower_for_cpu(function: LoopFunction) -> tirx.PrimFunc:
         check_races(nest, function)
         nest = compact_temporaries(peel(on_threads(nest, function)))
         nest = inline_views(flattening.visit(lower_atomics(nest)))
-        nests.append(widen_offsets(vectorize(nest, function), always=True))
+        nest = vectorize(with_prefetches(nest, function), function)
+        nests.append(widen_offsets(nest, always=True))
     return finish(entry_function(function, flattening, nodes.sequence(nests)))

@@ -52,9 +52,12 @@ static int release(int device, int index, void* memory) {
   return 0;
 }
 
+/* Hidden, or loading the library would point them at TVM's own thread pool and allocator. */
+#pragma GCC visibility push(hidden)
 void* __TVMBackendParallelLaunch = (void*)launch;
 void* __TVMBackendAllocWorkspace = (void*)allocate;
 void* __TVMBackendFreeWorkspace = (void*)release;
+#pragma GCC visibility pop
 
 uint32_t sparsetir_swap32(uint32_t* address, uint32_t expected, uint32_t desired) {
   return __sync_val_compare_and_swap(address, expected, desired);

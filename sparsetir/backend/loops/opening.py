@@ -16,7 +16,7 @@ from sparsetir.backend.loops.inits import hoist_inits, marked_init
 from sparsetir.backend.loops.tidy import tidy
 from sparsetir.errors import ProgramError
 from sparsetir.ir.program import Program
-from sparsetir.transform.reduction import ATOMIC_KEY, COPY_KEY, as_update
+from sparsetir.transform.reduction import ATOMIC_KEY, COPY_KEY, PREFETCH_KEY, as_update
 
 _ALIGN_KEY = "buffer_dim_align"
 
@@ -104,7 +104,8 @@ class _Opening(rewrite.Rewriter):
         var = Var(loop.loop_var.name, loop.loop_var.ty)
         self.values[loop.loop_var] = nodes.cast(start + var * step, nodes.dtype_of(var))
         body = self.visit(loop.body)
-        opened = nodes.loop(var, extent, body, loop.kind, nodes.thread_of(loop))
+        kept = {key: value for key, value in loop.annotations.items() if key == PREFETCH_KEY}
+        opened = nodes.loop(var, extent, body, loop.kind, nodes.thread_of(loop), kept)
         return nodes.sequence([*saving, opened])
 
     def visit_AttrStmt(self, stmt: Stmt) -> Stmt:

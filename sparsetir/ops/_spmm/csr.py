@@ -6,7 +6,7 @@ from tvm.tirx import PrimFunc
 
 from sparsetir.ops._options import Options
 from sparsetir.ops._recipes import has_block, vectorize_last
-from sparsetir.ops._tiles import cpu_tile, gpu_lanes
+from sparsetir.ops._tiles import cpu_tile, gpu_lanes, prefetch_distance
 from sparsetir.schedule import Schedule
 from sparsetir.transform import lower_sparse_iter
 
@@ -19,10 +19,12 @@ def schedule(program: PrimFunc, feat: int, options: Options) -> PrimFunc:
 
 def _on_cpu(sch: Schedule, feat: int, options: Options) -> None:
     (row,), (entry, feature) = sch.get_loops("spmm0"), sch.get_loops("spmm1")
-    tile, vector = sch.split(feature, [None, cpu_tile(feat, options)])
+    width = cpu_tile(feat, options)
+    tile, vector = sch.split(feature, [None, width])
     sch.reorder(tile, entry, vector)
     sch.lift_loop(tile)
     _keep_in_registers(sch, tile, entry, vector)
+    sch.prefetch(entry, "X", prefetch_distance(width, options))
     sch.parallel(row)
 
 

@@ -1,0 +1,65 @@
+"""Asks for what a later step of a loop will gather, as ``Schedule.prefetch`` says."""
+
+from tvm import tirx
+
+from sparsetir._tvm import nodes, rewrite
+from sparsetir._tvm.nodes import Expr, Load, Stmt, Var
+from sparsetir.backend.loops.function import LoopFunction
+from sparsetir.backend.loops.vectors import start_of_run
+from sparsetir.transform.reduction import PREFETCH_KEY
+
+_LINE_BYTES = 64
+_MOST_LINES = 32
+# Another step's operands could make these fault.
+_RISKY = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod, nodes.Call)
+
+
+def with_prefetches(nest: Stmt, function: LoopFunction) -> Stmt:
+    def prefetching(loop: Stmt) -> Stmt:
+        distances = loop.annotations.get(PREFETCH_KEY, {})
+        found: list[Stmt] = []
+        for load in rewrite.find(loop.body, Load) if distances else ():
+            if load.source.name in distances:
+                stmt = _prefetch(load, loop, int(distances[load.source.name]), function)
+                found += [] if any(nodes.same(stmt, known) for known in found) else [stmt]
+        return nodes.with_loop(loop, body=nodes.sequence([*found, loop.body]), annotations={})
+
+    return rewrite.transform(nest, tirx.For, prefetching)
+
+
+def _prefetch(load: Expr, loop: Stmt, distance: int, function: LoopFunction) -> Stmt:
+    """Covers what the loops inside reach, where that is a short run."""
+    offset, inner = load.indices[0], {x.loop_var: x for x in rewrite.loops_in(loop.body)}
+    around = [x for var, x in inner.items() if rewrite.uses(offset, [var])]
+    span = 1
+    if around and start_of_run(offset, around[-1].loop_var) is not None:
+        span = nodes.as_int(around[-1].extent) or 1
+        offset = start_of_run(offset, around.pop().loop_var)
+    sources = rewrite.read_buffers(offset)
+    is_known = all(map(nodes.as_int, (x.extent for x in around))) and not rewrite.find(
+        offset, _RISKY
+    )
+    if not is_known or sources & (rewrite.written_buffers(loop) | set(function.workspaces)):
+        return nodes.nothing()
+    ahead = rewrite.substitute(offset, {loop.loop_var: loop.loop_var + distance})
+    ahead = rewrite.transform(ahead, Load, _clamped)
+    step = _LINE_BYTES // nodes.itemsize(nodes.dtype_of(load.source))
+    lines = range(0, min(span, _MOST_LINES * step), step)
+    stmt = nodes.sequence(_request(load.source, ahead + line) for line in lines)
+    for other in reversed(around):
+        stmt = nodes.loop(other.loop_var, other.extent, stmt, nodes.UNROLLED)
+    sizes = sorted(sources, key=lambda buffer: buffer.name)
+    return nodes.guarded([nodes.shape_of(buffer)[0] > 0 for buffer in sizes], rewrite.renew(stmt))
+
+
+def _clamped(load: Expr) -> Expr:
+    """A prefetch cannot fault, but the loads that give its address can."""
+    last = nodes.in_int64(nodes.shape_of(load.source)[0]) - 1
+    unsigned = [nodes.cast(x, "uint64") for x in (nodes.in_int64(load.indices[0]), last)]
+    return nodes.load(load.source, [nodes.cast(tirx.min(*unsigned), "int64")])
+
+
+def _request(buffer: Var, offset: Expr) -> Stmt:
+    address = tirx.address_of(nodes.load(buffer, [offset]))
+    # For reading, into every level of cache, as data.
+    return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 3, 1))
