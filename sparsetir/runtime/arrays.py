@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import mmap
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from sparsetir.errors import InputError
 from sparsetir.runtime import cuda
 
 ALIGNMENT = 64
+_HUGE_BYTES = 4 * 2**20
 
 _word_at = ctypes.c_size_t.from_address
 _HEADER = object.__basicsize__
@@ -65,8 +67,24 @@ def empty(shape: Sequence[int], dtype: str, like: Any) -> Any:
     if is_tensor(like):
         torch = sys.modules["torch"]
         # By keyword, torch parses the shape in half the time.
-        return torch.empty(size=shape, dtype=getattr(torch, dtype), device=like.device)
+        tensor = torch.empty(size=shape, dtype=getattr(torch, dtype), device=like.device)
+        if tensor.nbytes >= _HUGE_BYTES and tensor.is_cpu:
+            _ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
     return _empty_by_dlpack(shape, dtype, like)
+
+
+def _ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """As NumPy does. Faulting in a large output page by page can take as long as filling it."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        span = (ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped))
+        _libc().madvise(*span, mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _empty_by_dlpack(shape: Sequence[int], dtype: str, like: Any) -> Any:
