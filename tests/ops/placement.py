@@ -1,0 +1,23 @@
+"""Moves a test's NumPy arrays to where a target reads them, and its results back."""
+
+import ml_dtypes
+import numpy as np
+import torch
+
+
+def to_torch(array):
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.tensor(array.view("int16")).view(torch.bfloat16)
+    return torch.tensor(array)
+
+
+def put(array, target):
+    return to_torch(array).cuda() if target == "cuda" else array
+
+
+def fetch(array):
+    if isinstance(array, np.ndarray):
+        return array
+    if array.dtype == torch.bfloat16:
+        return array.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return array.cpu().numpy()
