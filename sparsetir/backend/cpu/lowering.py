@@ -7,7 +7,7 @@ from sparsetir._tvm.nodes import Expr, Stmt
 from sparsetir.analysis.accesses import is_atomic, outputs_of
 from sparsetir.backend.cpu.bfloat16 import without_bfloat16
 from sparsetir.backend.loops.atomics import map_atomics, swap_loop, update_of
-from sparsetir.backend.loops.tidy import can_fault
+from sparsetir.backend.loops.tidy import as_branch, can_fault
 
 _MOST_STACK_BYTES = 256 * 1024
 _DLPACK_CPU = 1
@@ -39,11 +39,7 @@ def finish(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _short_circuit(both: Expr) -> Expr:
     """TVM gives LLVM both operands to evaluate, and the first may guard the second."""
-    if not can_fault(both.b):
-        return both
-    if isinstance(both, tirx.And):
-        return tirx.if_then_else(both.a, both.b, tirx.const(False))
-    return tirx.if_then_else(both.a, tirx.const(True), both.b)
+    return as_branch(both) if can_fault(both.b) else both
 
 
 def _allocation(alloc: Stmt) -> Stmt:

@@ -8,7 +8,7 @@ from sparsetir.backend.cuda.barriers import with_barriers
 from sparsetir.backend.cuda.default import default_schedule
 from sparsetir.backend.cuda.guards import without_thread_loops
 from sparsetir.backend.cuda.launch import Launch, launch_statement
-from sparsetir.backend.cuda.lowering import lower_arithmetic, lower_atomics
+from sparsetir.backend.cuda.lowering import lower_arithmetic, lower_atomics, with_short_circuits
 from sparsetir.backend.cuda.mapping import map_to_threads
 from sparsetir.backend.cuda.reductions import reduces_across_threads
 from sparsetir.backend.cuda.storage import place_temporaries
@@ -35,7 +35,7 @@ def _launch(nest: Stmt, function: LoopFunction, flattening: Flattening) -> Launc
     allocs, body = place_temporaries(body, threads, function)
     body = without_thread_loops(with_barriers(body, threads, function), threads)
     body = flattening.visit(nodes.sequence([*map(tirx.AllocBuffer, allocs), body]))
-    body = vectorize(lower_atomics(lower_arithmetic(body)), function)
+    body = with_short_circuits(vectorize(lower_atomics(lower_arithmetic(body)), function))
     return Launch(threads, widen_offsets(inline_views(body), always=False))
 
 

@@ -5,6 +5,7 @@ from tvm import ir, tirx
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt
 from sparsetir.backend.loops.atomics import address_of, map_atomics, swap_loop, update_of
+from sparsetir.backend.loops.tidy import as_branch
 
 _NATIVE = {
     **{("sum", dtype): "atomicAdd" for dtype in ("float32", "float64", "int32", "uint32")},
@@ -39,3 +40,13 @@ def lower_arithmetic(body: Stmt) -> Stmt:
         return nodes.cast(wide, nodes.dtype_of(call))
 
     return rewrite.transform(body, nodes.Call, widen)
+
+
+def with_short_circuits(body: Stmt) -> Stmt:
+    """TVM prints an ``if_then_else`` ahead of its statement, outside the test that guards it."""
+
+    def guarded(both: Expr) -> Expr:
+        calls = rewrite.find(both.b, nodes.Call)
+        return as_branch(both) if any(nodes.is_call(c, "if_then_else") for c in calls) else both
+
+    return rewrite.transform(body, (tirx.And, tirx.Or), guarded)

@@ -101,3 +101,10 @@ def can_fault(value: Expr) -> bool:
     """Whether evaluating ``value`` loads from memory or may divide by zero."""
     divides = any(not nodes.as_int(node.b) for node in rewrite.find(value, _DIVISIONS))
     return divides or bool(rewrite.read_buffers(value))
+
+
+def as_branch(both: Expr) -> Expr:
+    """An ``and`` or an ``or`` that evaluates its second operand only if it must."""
+    if isinstance(both, tirx.And):
+        return tirx.if_then_else(both.a, both.b, tirx.const(False))
+    return tirx.if_then_else(both.a, tirx.const(True), both.b)
