@@ -164,8 +164,11 @@ def mark(program: Program, path: Path, kind: int, thread: str | None = None) -> 
     if kind == nodes.THREAD_BOUND and thread not in _THREADS:
         raise ScheduleError(f"{thread!r} is no thread axis; choose from {', '.join(_THREADS)}")
     if kind in (nodes.PARALLEL, nodes.VECTORIZED) or (thread or "").startswith("blockIdx"):
+        caches = {realize.block.annotations.get(COPY_KEY) for realize in rewrite.blocks_in(loop)}
         for below in paths.paths_to(loop, lambda stmt: isinstance(stmt, Realize)):
-            _require_atomic_if_reducing([*path, *below[1:]], loop)
+            # Each step has its own copy of a cache that is filled or emptied in the loop.
+            if any(buffer.name not in caches for buffer in rewrite.written_buffers(below[-1])):
+                _require_atomic_if_reducing([*path, *below[1:]], loop)
     return paths.replaced(program, path, nodes.with_kind(loop, kind, thread))
 
 

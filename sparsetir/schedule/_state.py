@@ -42,7 +42,7 @@ def step(method: Method) -> Method:
             raise ScheduleError(f"{method.__name__} refused: {reason}") from cause
         kept = [list(x) if isinstance(x, list) else x for x in (*args, result)]
         self._steps = (*saved["_steps"], Step(method.__name__, tuple(kept[:-1]), kwargs, kept[-1]))
-        self._working_on = self._default
+        self._working_on = None
         return result
 
     return cast(Method, run)
@@ -68,7 +68,7 @@ class State:
         names = list(self._programs)
         self._default = "main" if "main" in names else names[0] if len(names) == 1 else None
         # The function of the step in progress, which its first handle chooses.
-        self._working_on = self._default
+        self._working_on: str | None = None
         self._renamed: dict[tuple[str, str], str] = {}
         self._filter: str | None = None
         self._steps: tuple[Step, ...] = ()
@@ -125,11 +125,13 @@ class State:
             if isinstance(handle, IterationRef):
                 return decode_iteration(stmt, self._program.axes)
         finally:
-            self._working_on = self._default
+            self._working_on = None
         return stmt if isinstance(handle, LoopRef) else stmt.block
 
     def _function(self, name: str | None) -> str:
-        name = name or self._working_on
+        name = name or self._working_on or self._default
+        if self._working_on not in (None, name):
+            raise ScheduleError(f"{self._working_on} and {name} are different functions")
         if name not in self._programs:
             raise ScheduleError(
                 f"choose one of the functions {', '.join(self._programs)} with work_on"

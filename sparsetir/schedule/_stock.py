@@ -10,7 +10,7 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block, Realize, Stmt, Var
 from sparsetir.errors import ScheduleError
-from sparsetir.ir.program import Program, decode, encode
+from sparsetir.ir.program import Program, Stage, decode, encode
 from sparsetir.schedule import _paths as paths
 from sparsetir.schedule._paths import Path
 
@@ -35,6 +35,8 @@ def run(
     program: Program, window: Window, subjects: Sequence[Path], call: Call, seed: int
 ) -> tuple[Program, Any]:
     """The result holds a ``NewBlock`` for each block, and a variable for each loop."""
+    widened = _widened_buffers(program)
+    program = program.with_buffers(widened) if widened else program
     stmts = nodes.statements(program.body)
     before, seen, after = stmts[: window[0]], stmts[window[0] : window[1]], stmts[window[1] :]
     # To TVM, a temporary that the hidden statements use is an argument, which it must keep.
@@ -48,6 +50,8 @@ def run(
     )
     schedule = s_tir.Schedule(encode(part), seed=seed, error_render_level="fast")
     result = call(schedule, *(_handle(schedule, path) for path in subjects))
+    if not tirx.analysis.verify_well_formed(schedule.mod["main"], assert_mode=False):
+        raise ScheduleError("TVM would use a variable outside its scope")
     changed = decode(schedule.mod["main"])
     if any(
         not a.same_as(b) for a, b in zip(changed.params, part.params, strict=True) if b in outside
@@ -63,7 +67,31 @@ def run(
         allocs=allocs,
         body=nodes.sequence([*before, naming.visit(changed.body), *after]),
     )
-    return _with_tables(merged), _described(schedule, result, naming)
+    merged = _with_tables(merged)
+    now = {data.name: data for data in merged.buffers}
+    restored = {
+        now[old.name]: old if now[old.name].same_as(wide) else _reshaped(now[old.name], old)
+        for old, wide in widened.items()
+        if old.name in now
+    }
+    merged = merged.with_buffers(restored) if restored else merged
+    return merged, _described(schedule, result, naming)
+
+
+def _widened_buffers(program: Program) -> dict[Var, Var]:
+    """TVM cuts a region off at its buffer's shape, which a fused loop's positions pass."""
+    written, widened = rewrite.written_buffers(program.body), {}
+    for data, sparse in program.buffers.items() if program.stage == Stage.II else ():
+        if data in written and any(axis.is_variable for axis in sparse.axes):
+            sizes = zip(sparse.axes, nodes.shape_of(data), strict=True)
+            shape = [axis.nnz if axis.is_variable else size for axis, size in sizes]
+            widened[data] = nodes.new_buffer(data.name, shape, sparse.dtype, sparse.scope)
+    return widened
+
+
+def _reshaped(buffer: Var, like: Var) -> Var:
+    dtype, scope = nodes.dtype_of(buffer), nodes.scope_of(buffer)
+    return nodes.new_buffer(buffer.name, nodes.shape_of(like), dtype, scope)
 
 
 def _handle(schedule: Any, path: Path) -> Any:
@@ -141,3 +169,23 @@ def inner_init(outer: Realize, init: Stmt | None) -> Realize:
     body = paths.rebuilt(path, nodes.with_realize(inner, init=rewrite.substitute(moved.body, own)))
     iter_vars = [tirx.IterVar(it.dom, it.var, nodes.SPATIAL) for it in outer.block.iter_vars]
     return nodes.with_realize(outer, init=None, body=body, iter_vars=iter_vars)
+
+
+def over_all_steps(realize: Realize, buffer: Var) -> Realize:
+    """Widens the regions of ``buffer``, which ``cache_inplace`` copies outside the loops."""
+    block = realize.block
+    own = [it.var for it in block.iter_vars]
+    regions = [region for region in (*block.reads, *block.writes) if region.source.same_as(buffer)]
+    spans = []
+    for dim, size in enumerate(nodes.shape_of(buffer)):
+        first, *others = ([region.region[dim].min, region.region[dim].extent] for region in regions)
+        is_fixed = not rewrite.uses(first, own) and all(
+            nodes.same_indices(first, x) for x in others
+        )
+        spans.append(tuple(first) if is_fixed else (nodes.integer(0, nodes.dtype_of(size)), size))
+    whole = nodes.region(buffer, spans)
+    reads, writes = (
+        [whole if region.source.same_as(buffer) else region for region in declared]
+        for declared in (block.reads, block.writes)
+    )
+    return nodes.with_realize(realize, reads=reads, writes=writes)

@@ -1,19 +1,21 @@
 """What TVM's primitives assume and do not check, since dense programs always meet it."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Load, Realize, Stmt, Var
+from sparsetir._tvm.prover import Facts
 from sparsetir.analysis.order import carriers
 from sparsetir.errors import ScheduleError
 from sparsetir.ir.program import Program
 from sparsetir.schedule import _paths as paths
+from sparsetir.schedule import _sites as sites
 from sparsetir.schedule._caches import inherited
 from sparsetir.schedule._paths import Path
 from sparsetir.transform.reduction import ATOMIC_KEY, COPY_KEY, FILLED_KEY, REGION_KEY
-from sparsetir.transform.regions import with_inferred_regions
 
 
 def require_box(path: Path) -> None:
@@ -51,18 +53,29 @@ def require_dense_writer(program: Program, path: Path) -> None:
     if updated or FILLED_KEY in inherited(path, FILLED_KEY):
         raise ScheduleError(f"block {name} builds on what its output held before")
     require_one_addressing(program, outputs)
-    require_true_regions(realize)
+    require_declared(realize, rewrite.read_buffers(realize))
+    require_declared(program.body, outputs)
 
 
-def require_true_regions(realize: Realize) -> None:
-    block = realize.block
-    if not block.match_buffers:
+def require_declared(root: Stmt, buffers: set[Var]) -> None:
+    """TVM sees only the accesses that a block declares."""
+    for block in (realize.block for realize in rewrite.blocks_in(root)):
         declared = {region.source for region in (*block.reads, *block.writes)}
-        actual = with_inferred_regions(block)
-        if any(region.source not in declared for region in (*actual.reads, *actual.writes)):
+        used = rewrite.used_vars([*nodes.statements(block.init), block.body]) & buffers
+        own = {buffer for inner in rewrite.blocks_in(block) for buffer in inner.block.alloc_buffers}
+        for buffer in used - declared - own - set(block.alloc_buffers):
             raise ScheduleError(
-                f"block {block.name_hint} hides accesses; move it before hiding them"
+                f"block {block.name_hint} hides its use of {buffer.name}; take this step first"
             )
+
+
+def require_no_smaller(old: Any, new: Any) -> None:
+    """Other steps trust a declared region, so one that is too small would starve its block."""
+    for size, was, now in zip(nodes.shape_of(old.source), old.region, new.region, strict=True):
+        is_whole = nodes.as_int(now.min) == 0 and nodes.same_index(now.extent, size)
+        holds = [now.min <= was.min, now.min + now.extent >= was.min + was.extent]
+        if not is_whole and not all(map(Facts().proves, holds)):
+            raise ScheduleError(f"the region may leave out a part of {old.source.name} in use")
 
 
 def require_one_addressing(program: Program, buffers: Iterable[Var]) -> None:
@@ -136,6 +149,11 @@ def require_not_gathered(realize: Realize) -> None:
     for load in rewrite.find(realize, Load):
         if rewrite.read_buffers(list(load.indices)):
             raise ScheduleError(f"block {paths.name_of(realize)} gathers from {load.source.name}")
+
+
+def require_sole_user(path: Path, buffer: Var) -> None:
+    if rewrite.uses(paths.rebuilt(path[sites.anchors(path)[0] :], nodes.nothing()), [buffer]):
+        raise ScheduleError(f"the loops of block {paths.name_of(path[-1])} also use {buffer.name}")
 
 
 def require_not_filled(path: Path) -> None:

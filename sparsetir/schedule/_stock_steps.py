@@ -37,7 +37,8 @@ class StockSteps(State):
     def get_sref(self, handle: Any) -> Any:
         """TVM's reference to a block or loop, in the function as it is now."""
         found: list[Any] = []
-        self.copy()._stock([self._path(handle)], lambda s, x: found.append((s, s.get_sref(x))))
+        trial = self.copy()
+        trial._stock([trial._path(handle)], lambda s, x: found.append((s, s.get_sref(x))))
         # The reference does not keep its schedule alive.
         self._referenced = (*getattr(self, "_referenced", ()), found[0][0])
         return found[0][1]
@@ -69,6 +70,7 @@ class StockSteps(State):
     def _consume_region_at(self, path: Path, target: Path, unit_loops: bool, index: int) -> None:
         checks.require_dense_writer(self._program, path)
         checks.require_not_a_copy(path)
+        checks.require_declared(target[-1], rewrite.read_buffers(path[-1]))
         for producer in checks.producers_under(target, path[-1]):
             checks.require_box(producer)
             checks.require_outside_reduction(producer, target)
@@ -82,6 +84,7 @@ class StockSteps(State):
         checks.require_not_scattered(path[-1])
         checks.require_one_addressing(self._program, rewrite.written_buffers(path[-1]))
         checks.require_inputs_unchanged(self._program, path, None)
+        checks.require_declared(self._program.body, rewrite.written_buffers(path[-1]))
         self._stock([path], lambda s, b: s.compute_inline(b))
 
     @step
@@ -102,6 +105,8 @@ class StockSteps(State):
     def _absorb(self, path: Path, call: stock.Call, *others: Path) -> None:
         checks.require_dense_writer(self._program, path)
         checks.require_one_addressing(self._program, rewrite.read_buffers(path[-1]))
+        inputs = rewrite.read_buffers(path[-1]) & rewrite.written_buffers(self._program.body)
+        checks.require_declared(self._program.body, inputs)
         self._stock([path, *others], call)
 
     @step
@@ -217,11 +222,14 @@ class StockSteps(State):
         """Copies a buffer that the block reads and writes into a cache, and back."""
         path = self._block(block)
         index = paths.region_index(path[-1].block, read_buffer_index, "read")
-        checks.require_dense_buffer(self._program, path[-1].block.reads[index].source)
+        buffer = path[-1].block.reads[index].source
+        checks.require_dense_buffer(self._program, buffer)
+        checks.require_sole_user(path, buffer)
         checks.require_not_scattered(path[-1])
         checks.require_not_filled(path)
         scope = checked_scope(storage_scope)
-        return self._stock([path], lambda s, b: s.cache_inplace(b, index, scope))
+        self._commit(paths.replaced(self._program, path, stock.over_all_steps(path[-1], buffer)))
+        return self._stock([self._block(block)], lambda s, b: s.cache_inplace(b, index, scope))
 
     @step
     def cache_index(self, block: BlockLike, storage_scope: str, cse_thresh: int = 0) -> Any:
@@ -265,6 +273,8 @@ class StockSteps(State):
         self._stock(
             [path], lambda s, b: s.annotate_buffer_access(b, index, buf_type, gen_new_ranges)
         )
+        old, new = (paths.regions_of(p[-1].block, buf_type) for p in (path, self._block(block)))
+        checks.require_no_smaller(old[index], new[index])
 
     @step
     def sample_categorical(self, *args: Any, **kwargs: Any) -> int:

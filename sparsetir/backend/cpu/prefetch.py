@@ -5,13 +5,13 @@ from tvm import tirx
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Load, Stmt, Var
 from sparsetir.backend.loops.function import LoopFunction
+from sparsetir.backend.loops.tidy import can_fault
 from sparsetir.backend.loops.vectors import start_of_run
 from sparsetir.transform.reduction import PREFETCH_KEY
 
 _LINE_BYTES = 64
 _MOST_LINES = 32
-# Another step's operands could make these fault.
-_RISKY = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod, nodes.Call)
+_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 
 
 def with_prefetches(nest: Stmt, function: LoopFunction) -> Stmt:
@@ -36,8 +36,12 @@ def _prefetch(load: Expr, loop: Stmt, distance: int, function: LoopFunction) -> 
         span = nodes.as_int(around[-1].extent) or 1
         offset = start_of_run(offset, around.pop().loop_var)
     sources = rewrite.read_buffers(offset)
-    is_known = all(map(nodes.as_int, (x.extent for x in around))) and not rewrite.find(
-        offset, _RISKY
+    # Another step's operands could make a call or a division fault.
+    divisors = [division.b for division in rewrite.find(offset, _DIVISIONS)]
+    is_known = (
+        all(nodes.as_int(x.extent) for x in around)
+        and not rewrite.find(offset, nodes.Call)
+        and not any(can_fault(x) or rewrite.uses(x, {loop.loop_var, *inner}) for x in divisors)
     )
     if not is_known or sources & (rewrite.written_buffers(loop) | set(function.workspaces)):
         return nodes.nothing()
@@ -49,7 +53,8 @@ def _prefetch(load: Expr, loop: Stmt, distance: int, function: LoopFunction) -> 
     for other in reversed(around):
         stmt = nodes.loop(other.loop_var, other.extent, stmt, nodes.UNROLLED)
     sizes = sorted(sources, key=lambda buffer: buffer.name)
-    return nodes.guarded([nodes.shape_of(buffer)[0] > 0 for buffer in sizes], rewrite.renew(stmt))
+    counts = [*(nodes.shape_of(buffer)[0] for buffer in sizes), *divisors]
+    return nodes.guarded([count > 0 for count in counts], rewrite.renew(stmt))
 
 
 def _clamped(load: Expr) -> Expr:

@@ -29,9 +29,8 @@ def hoist_inits(body: Stmt) -> Stmt:
 def _hoist(path: list[Stmt]) -> tuple[Stmt, Stmt]:
     """The statement to replace, and its replacement."""
     mark = path[-1]
-    fed = rewrite.used_vars(mark.value)
     depths = [k for k, stmt in enumerate(path) if isinstance(stmt, tirx.For)]
-    reducing = [k for k in depths if path[k].loop_var in fed]
+    reducing = _reduction_depths(path, depths)
     zeros = {path[k].loop_var: path[k].min for k in reducing}
     if reducing:
         tops = [reducing[0]]
@@ -52,6 +51,23 @@ def _hoist(path: list[Stmt]) -> tuple[Stmt, Stmt]:
                 "compute what the init reads outside the reduction"
             )
     return mark, nodes.guarded([mark.value], mark.body)
+
+
+def _reduction_depths(path: list[Stmt], depths: list[int]) -> list[int]:
+    """The loops that the first step depends on. A row whose length only scales it is not one."""
+    is_first, found = path[-1].value, []
+    for depth in reversed(depths):
+        loop = path[depth]
+        if rewrite.uses(is_first, [loop.loop_var]):
+            found.append(depth)
+            is_first = rewrite.substitute(is_first, {loop.loop_var: loop.min})
+            is_first = rewrite.transform(is_first, tirx.Mul, _zero_if_a_factor_is)
+    return found[::-1]
+
+
+def _zero_if_a_factor_is(product: Expr) -> Expr:
+    is_zero = any(nodes.as_int(prover.simplify(x)) == 0 for x in (product.a, product.b))
+    return nodes.integer(0, nodes.dtype_of(product)) if is_zero else product
 
 
 def _lifted(path: list[Stmt], zeros: dict[Var, Expr], crosses_points: bool) -> Stmt | None:
