@@ -50,7 +50,7 @@ def run(
     )
     schedule = s_tir.Schedule(encode(part), seed=seed, error_render_level="fast")
     result = call(schedule, *(_handle(schedule, path) for path in subjects))
-    if not tirx.analysis.verify_well_formed(schedule.mod["main"], assert_mode=False):
+    if not s_tir.analysis.verify_well_formed(schedule.mod["main"], assert_mode=False):
         raise ScheduleError("TVM would use a variable outside its scope")
     changed = decode(schedule.mod["main"])
     if any(
