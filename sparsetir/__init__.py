@@ -13,8 +13,15 @@ from sparsetir.errors import (
 )
 
 if TYPE_CHECKING:
-    from sparsetir import io, ops, runtime, script, transform
+    from sparsetir import formats, io, ops, runtime, schedule, script, transform
     from sparsetir.backend import build
+    from sparsetir.formats import (
+        FormatRewriteRule,
+        column_part_hyb,
+        condense,
+        csf_to_ell3d,
+        format_decompose,
+    )
     from sparsetir.interpreter import interpret
     from sparsetir.ir import Axis, SparseBuffer, SparseIteration, SpIterVar
     from sparsetir.runtime import Kernel
@@ -24,15 +31,20 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Loaded on first use, so that sparsetir.runtime works without TVM.
-_SUBPACKAGES = ("io", "ir", "ops", "runtime", "script", "transform")
+_SUBPACKAGES = ("formats", "io", "ir", "ops", "runtime", "schedule", "script", "transform")
 _HOMES = {
     "Axis": "ir",
+    "FormatRewriteRule": "formats",
     "Kernel": "runtime",
     "Schedule": "schedule",
     "SpIterVar": "ir",
     "SparseBuffer": "ir",
     "SparseIteration": "ir",
     "build": "backend",
+    "column_part_hyb": "formats",
+    "condense": "formats",
+    "csf_to_ell3d": "formats",
+    "format_decompose": "formats",
     "interpret": "interpreter",
     "lower_sparse_buffer": "transform",
     "lower_sparse_iter": "transform",
@@ -41,6 +53,7 @@ _HOMES = {
 
 __all__ = [
     "Axis",
+    "FormatRewriteRule",
     "InputError",
     "Kernel",
     "ProgramError",
@@ -53,12 +66,18 @@ __all__ = [
     "SparseTIRError",
     "ToolchainError",
     "build",
+    "column_part_hyb",
+    "condense",
+    "csf_to_ell3d",
+    "format_decompose",
+    "formats",
     "interpret",
     "io",
     "lower_sparse_buffer",
     "lower_sparse_iter",
     "ops",
     "runtime",
+    "schedule",
     "script",
     "specialize_buffer",
     "transform",

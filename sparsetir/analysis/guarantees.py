@@ -18,6 +18,7 @@ class Guarantees:
             sizes += nodes.shape_of(buffer)
             if buffer.name in program.domains:
                 self.domains[buffer] = program.domains[buffer.name]
+        self.distinct = program.distinct()
         self.sizes = rewrite.used_vars(sizes)
         for axis in program.axes.values():
             for role, handle in index_arrays(axis):

@@ -45,6 +45,15 @@ class Overlap:
         known = [(Poly(), Poly()), *map(self._stripped, self._pairs)]
         return self.is_impossible or pair in known
 
+    def common_id(self) -> tuple[Var, Var] | None:
+        """Two index arrays that must hold a common value for the accesses to meet."""
+        for pair in map(self._stripped, self._pairs):
+            atoms = [self.atoms[side.single_atom] for side in pair if side.single_atom is not None]
+            arrays = [atom.subject for atom in atoms if atom.kind == "load"]
+            if len(set(arrays) & set(self.guarantees.indices)) == 2:
+                return arrays[0], arrays[1]
+        return None
+
     def _pair(self, first: Expr, second: Expr) -> Pair:
         return self.places[0].poly(first), self.places[1].poly(second)
 
@@ -88,7 +97,17 @@ class Overlap:
             (number,) = a.atoms
             self._agreed.add(number)
             return [*self._rejoined(self.atoms[number]), *(self._by_ids(pair) or ())]
-        return self._by_rows(pair) or self._by_digits(pair) or self._by_ids(pair)
+        ways = (self._by_rows, self._by_digits, self._by_ids, self._without_zeros)
+        return next(filter(None, (way(pair) for way in ways)), None)
+
+    def _without_zeros(self, pair: Pair) -> list[Pair] | None:
+        """A digit whose radix is 1 is 0 at both accesses."""
+        for number in sorted(pair[0].atoms & pair[1].atoms):
+            value = Poly.atom(number)
+            if all(place.proves(value) and place.proves(value * -1) for place in self.places):
+                first, second = (side.where(lambda m: number not in m) for side in pair)  # noqa: B023
+                return [(value, value), (first, second)]
+        return None
 
     def _rejoined(self, atom: Atom) -> list[Pair]:
         """A quotient and its remainder give back the dividend."""
@@ -146,15 +165,17 @@ class Overlap:
 
     def _by_ids(self, pair: Pair) -> list[Pair] | None:
         """Distinct ids fix the position, within one row."""
-        if not self.trust_ids or pair[0].single_atom is None or pair[1].single_atom is None:
+        if pair[0].single_atom is None or pair[1].single_atom is None:
             return None
         a, b = self.atoms[pair[0].single_atom], self.atoms[pair[1].single_atom]
         if not (a.kind == b.kind == "load" and a.subject.same_as(b.subject)):
             return None
-        axis = self.guarantees.indices.get(a.subject)
-        if axis is None or axis.parent is None:
-            return None
         offsets = (a.parts[0], b.parts[0])
+        if a.subject in self.guarantees.distinct and self.places[0].proves(pair[0]):
+            return list(zip(a.parts, b.parts, strict=True))
+        axis = self.guarantees.indices.get(a.subject)
+        if axis is None or axis.parent is None or not self.trust_ids:
+            return None
         if nodes.as_int(axis.parent.positions) != 1 and not self._share_a_row(a.subject, offsets):
             return None
         self.trusted.add(axis.name)

@@ -1,5 +1,6 @@
 """A user's matrix, checked and put in row order, with every repeat kept."""
 
+import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +67,9 @@ def entries_of(matrix: Any, label: str = "A") -> tuple[Entries, np.ndarray]:
     parts = matrices.parts_of(matrix, label)
     values = view_of(parts.values, f"the values of {label}").on_host()
     if parts.format == "csr":
-        entries = from_csr(shape, parts.major, parts.minor, label)
+        entries = from_csr(
+            shape, parts.major, parts.minor, (f"the indptr of {label}", f"the indices of {label}")
+        )
     else:
         block = tuple(parts.values.shape[1:]) if parts.format == "bsr" else None
         entries = from_coordinates(shape, *matrices.coordinates(parts, shape, label), label, block)
@@ -75,17 +78,32 @@ def entries_of(matrix: Any, label: str = "A") -> tuple[Entries, np.ndarray]:
     return entries, values
 
 
-def from_csr(shape: tuple[int, int], indptr: Any, indices: Any, label: str) -> Entries:
-    indptr, indices = ids(indptr, f"the indptr of {label}"), ids(indices, f"the indices of {label}")
+def from_csr(shape: tuple[int, int], indptr: Any, indices: Any, names: tuple[str, str]) -> Entries:
+    indptr, indices = ids(indptr, names[0]), ids(indices, names[1])
     if indptr.size != shape[0] + 1:
         raise InputError(
-            f"the indptr of {label} has {indptr.size} elements, but {shape[0]} rows need "
-            f"{shape[0] + 1}"
+            f"{names[0]} has {indptr.size} elements, but {shape[0]} rows need {shape[0] + 1}"
         )
-    check_indptr(indptr, f"the indptr of {label}", indices.size, str(indices.size))
-    require_below(indices, shape[1], f"the indices of {label}")
+    check_indptr(indptr, names[0], indices.size, str(indices.size))
+    require_below(indices, shape[1], names[1])
     idtype = index_type(*shape, indices.size)
     return Entries(shape, frozen(indptr, idtype), frozen(indices, idtype))
+
+
+def converter_input(
+    indptr: Any,
+    indices: Any,
+    shape: tuple[Any, Any] = (None, None),
+    names: tuple[str, str] = ("indptr", "indices"),
+) -> Entries:
+    """CSR arrays whose converted form fits int32. A size of None is taken from the arrays."""
+    indptr, indices = ids(indptr, names[0]), ids(indices, names[1])
+    implied = (max(indptr.size - 1, 0), int(indices.max(initial=0)) + 1)
+    rows, columns = (b if a is None else a for a, b in zip(shape, implied, strict=True))
+    for size in (rows, columns, indices.size):
+        if not isinstance(size, numbers.Integral) or not 0 <= int(size) <= _INT32_MAX:
+            raise InputError(f"a converter's sizes must be integers that fit int32, not {size!r}")
+    return from_csr((int(rows), int(columns)), indptr, indices, names)
 
 
 def from_coordinates(

@@ -11,6 +11,7 @@ from sparsetir._tvm.nodes import Expr, Load, Var
 from sparsetir.errors import ProgramError
 from sparsetir.interpreter._arithmetic import EXACT_FUNCTIONS, OPERATORS, REAL_FUNCTIONS, numpy_type
 from sparsetir.interpreter._scope import Compiled, Frame, Scope
+from sparsetir.ir.buffer import as_position
 
 
 def unsupported(node: Any) -> ProgramError:
@@ -67,18 +68,27 @@ class Expressions:
     def offset(self, buffer: Var, subscripts: Sequence[Expr]) -> Callable[[Frame], int | None]:
         """Finds the element of an access, if it is stored."""
         scope, sparse = self.scope, self.scope.program.buffers.get(buffer)
-        slot, coordinates = scope.slot(buffer), Expressions(scope).integers(subscripts)
+        offsets = list(map(as_position, subscripts))
+        named = [dim for dim, offset in enumerate(offsets) if offset is not None]
+        bare = [
+            x if offset is None else offset for x, offset in zip(subscripts, offsets, strict=True)
+        ]
+        slot, coordinates = scope.slot(buffer), Expressions(scope).integers(bare)
+        fixed = {dim for last in named for dim in sparse._layout.chain(last)} if sparse else set()
         owners: list[int | None] = []
         if sparse is not None:
             for axis, owner in zip(sparse.axes, scope.owners(sparse, subscripts), strict=True):
-                owners.append(None if owner is None else scope.slot(owner))
-                if owner is None and axis.is_sparse and axis.sorted:
+                if owner is None and axis.is_sparse and axis.sorted and len(owners) not in fixed:
                     scope.searched.add(axis.name)
+                owners.append(None if owner is None else scope.slot(owner))
         may_be_absent = sparse is not None or bool(scope.variables)
 
         def locate(frame: Frame) -> int | None:
             positions = [None if owner is None else frame[owner] for owner in owners]
-            offset: int | None = frame[slot].addressing.offset(coordinates(frame), positions)
+            addressing, values = frame[slot].addressing, coordinates(frame)
+            if named and not addressing.place(named, values, positions):
+                return None
+            offset: int | None = addressing.offset(values, positions)
             if offset is None and not may_be_absent:
                 raise ProgramError(
                     f"{buffer.name}{coordinates(frame)} is out of bounds; outside an iteration "

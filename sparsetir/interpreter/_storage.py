@@ -79,6 +79,22 @@ class Sparse:
             offset = offset * extent + found[dim] - first
         return offset
 
+    def place(self, named: Sequence[int], offsets: Sequence[int], positions: list[Any]) -> bool:
+        """Enters each ``T.position`` in ``positions``. False if one is out of range."""
+        for dim in named:
+            level, above = self.levels[dim], self.layout.chain(dim)[:-1]
+            if level.indptr is None:
+                rows = self.levels[above[-1]].indptr or [0]
+                count, step = rows[-1] * level.width, offsets[dim] % max(level.width, 1)
+                positions[dim] = positions[above[-1]] * level.width + step
+            else:
+                count, positions[dim] = level.indptr[-1], offsets[dim]
+                for ancestor in above:
+                    positions[ancestor] = 0
+            if not 0 <= offsets[dim] < count:
+                return False
+        return True
+
     def _parent(self, dim: int, found: Sequence[int]) -> int:
         parent = self.layout.parents[dim]
         return 0 if parent is None else found[parent]

@@ -1,12 +1,17 @@
 """Sparse buffers, and how their axes lie in memory."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from tvm import tirx
 
 from sparsetir._tvm import nodes
 from sparsetir._tvm.nodes import Expr, Var
 from sparsetir.errors import ProgramError
 from sparsetir.ir.axis import Axis
+
+POSITION_CALL = "sparse_position"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +49,23 @@ class SparseBuffer:
         return f"SparseBuffer({self.name}: ({axes}), {self.dtype})"
 
 
+def position(offset: Expr | int) -> Expr:
+    """A subscript that names a stored position of its axis, counted over all rows.
+
+    The subscripts of the axis's ancestors are then ignored. One out of range is not stored.
+    """
+    offset = nodes.integer(offset)
+    if not nodes.is_integer(offset):
+        raise ProgramError(f"T.position takes an integer, not a {nodes.dtype_of(offset)}")
+    return tirx.call_pure_extern(nodes.dtype_of(offset), POSITION_CALL, offset)
+
+
+def as_position(subscript: Expr) -> Expr | None:
+    """The offset in a ``T.position``."""
+    is_marked = nodes.is_call(subscript, "call_pure_extern")
+    return subscript.args[1] if is_marked and subscript.args[0].value == POSITION_CALL else None
+
+
 def index_space(axes: tuple[Axis, ...], extra_storage: Expr) -> list[Expr]:
     """The shape of a sparse buffer's TVM buffer. Schedules take it as a bound on positions."""
     *outer, last = (axis.max_extent for axis in axes)
@@ -73,6 +95,14 @@ class Layout:
         """The dimensions of ``dim``'s ancestors, root first, and ``dim`` itself."""
         parent = self.parents[dim]
         return [dim] if parent is None else [*self.chain(parent), dim]
+
+    def takes_position(self, dim: int, named: Sequence[bool]) -> bool:
+        """Whether ``T.position`` at ``dim`` fixes the element, given where else it stands."""
+        chain, parent = self.chain(dim), self.parents[dim]
+        if not self.axes[dim].is_variable:
+            return parent is not None and named[parent]
+        beside = [d for d in range(len(self.axes)) if self.parents[d] in chain[:-1]]
+        return dim not in self.rows and set(beside) <= set(chain)
 
     @property
     def shape(self) -> tuple[Expr, ...]:

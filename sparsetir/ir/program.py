@@ -21,6 +21,8 @@ from sparsetir.ir.iteration import SparseIteration, decode_iteration, is_iterati
 TABLES_BLOCK = "sparse_tables"
 TABLES_VERSION = 1
 LEVEL_KEY = "sparse_tir_level"
+# Lists the integer arrays in which no value of 0 or more repeats. Calls check that.
+DISTINCT_KEY = "distinct"
 
 
 class Stage(enum.IntEnum):
@@ -79,6 +81,12 @@ class Program:
         """The names that a new parameter, axis or buffer must avoid."""
         declared = {str(var.name) for var in (*self.params, *self.allocs)}
         return declared | set(self.axes) | set(self.handles.values())
+
+    def distinct(self) -> set[Var]:
+        """The read-only parameters that the attribute ``distinct`` names."""
+        names = set(map(str, self.attrs.get(DISTINCT_KEY, ())))
+        named = {param for param in self.params if {param.name, self.handle_of(param)} & names}
+        return named and named - rewrite.written_buffers(self.body)
 
     def iterations(self) -> Iterator[SparseIteration]:
         for stmt in rewrite.find(self.body, Realize):

@@ -57,17 +57,20 @@ def signature_of(
     alignments: Mapping[str, int] = MappingProxyType({}),
     distinct: Sequence[str] = (),
     limits: Sequence[tuple[Expr, int, str]] = (),
+    disjoint: Sequence[tuple[str, str]] = (),
 ) -> Signature:
     """The signature of a program at any stage.
 
     Each call allocates the ``workspaces``. ``alignments`` gives the bytes that the code assumes
     for a buffer. ``distinct`` names the sparse axes whose rows must not repeat a coordinate.
     ``limits`` holds a size, the most that it may be, and what to say if it is more.
+    ``disjoint`` holds pairs of index arrays that must share no value.
     """
     for name in distinct:
         if name not in program.axes or not program.axes[name].is_sparse:
             raise ProgramError(f"only a sparse axis can be distinct, and {name} is not one")
     describe = _Describer(program, workspaces, alignments)
+    declared = {p for p in program.distinct() if isinstance(describe.parameter(p), Buffer)}
     return Signature(
         program.name,
         tuple(map(describe.parameter, program.params)),
@@ -78,6 +81,8 @@ def signature_of(
             *describe.axis_limits(),
             *(Limit(describe.size(size), int(most), message) for size, most, message in limits),
         ),
+        tuple(describe.names[param] for param in program.params if param in declared),
+        tuple(disjoint),
     )
 
 

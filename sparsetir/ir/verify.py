@@ -1,9 +1,12 @@
 """Checks of a whole function that no single construct can make."""
 
+from tvm import tirx
+
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Var
 from sparsetir.errors import ProgramError
 from sparsetir.ir.axis import DROPPED, Axis
+from sparsetir.ir.buffer import as_position
 from sparsetir.ir.program import Program, Stage
 
 
@@ -13,6 +16,7 @@ def verify(program: Program) -> None:
             f"the sparse iteration {iteration.name!r} belongs to stage I, but sparse_tir_level "
             f"says stage {program.stage.name}"
         )
+    _check_positions(program)
     searched = [axis for axis in program.axes.values() if axis.name in program.searched]
     checked = [(axis, role) for axis in searched for role in ("indptr", "indices")]
     for axis, role in implied_arrays(program) + checked:
@@ -42,6 +46,25 @@ def verify(program: Program) -> None:
                 )
             if nodes.is_buffer(param) and program.stage != Stage.III:
                 _check_matched(program, param, axis, role)
+
+
+def _check_positions(program: Program) -> None:
+    marks = [
+        call for call in rewrite.find(program.body, nodes.Call) if as_position(call) is not None
+    ]
+    placed = 0
+    for access in rewrite.find(program.body, (nodes.Load, tirx.BufferStore)) if marks else ():
+        sparse = program.buffers.get(rewrite.children(access)[0])
+        named = [as_position(index) is not None for index in access.indices]
+        if sparse is not None and program.stage == Stage.I:
+            placed += sum(
+                x and sparse._layout.takes_position(d, named) for d, x in enumerate(named)
+            )
+    if placed < len(marks):
+        raise ProgramError(
+            "T.position must be a whole subscript at stage I: of a variable-length axis with no "
+            "sibling in the buffer, or of an axis whose parent's subscript is one too"
+        )
 
 
 def index_arrays(axis: Axis) -> list[tuple[str, str]]:

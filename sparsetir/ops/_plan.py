@@ -1,6 +1,7 @@
 """What all plans have in common."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,8 @@ from tvm.tirx import PrimFunc
 from sparsetir.backend import build, target_name
 from sparsetir.errors import InputError
 from sparsetir.ops._options import options_of
-from sparsetir.runtime import Kernel
+from sparsetir.runtime import Kernel, arrays
+from sparsetir.runtime.views import view_of
 
 # Takes the settings on which a kernel depends, and gives the scheduled function.
 Recipe = Callable[..., PrimFunc]
@@ -42,8 +44,24 @@ class Plan:
     def _define(self, role: str, recipe: Recipe, *settings: Any) -> None:
         self._recipes[role] = (recipe, settings)
 
-    def _kernel(self, role: str) -> Kernel:
-        return _built(*self._recipes[role], self.target, self._arch)
+    def _kernel(self, role: str, target: str | None = None) -> Kernel:
+        where = (self.target, self._arch) if target is None else (target, None)
+        return _built(*self._recipes[role], *where)
+
+    def _empty(self, shape: tuple[int, ...], like: Any, label: str) -> Any:
+        """A result of the kind, and on the device, of the argument ``like``."""
+        if not hasattr(like, "__dlpack__"):
+            view_of(like, label)
+        return arrays.empty(shape, self.dtype, like)
+
+
+def renamed(error: InputError, **names: str) -> InputError:
+    """A kernel's complaint, with its buffers called as the plan's caller knows them."""
+
+    def rename(label: re.Match[str]) -> str:
+        return names.get(label[1], label[0])
+
+    return InputError(re.sub(r"(\w+) \(parameter \w+\)", rename, str(error)))
 
 
 def require_shape(array: Any, shape: tuple[int, ...], label: str) -> None:

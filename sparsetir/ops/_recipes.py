@@ -1,8 +1,18 @@
 """Runs of schedule steps that several operators take."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from tvm.tirx import PrimFunc
+
+from sparsetir.ir import sparse_iterations
+from sparsetir.ops._tiles import BLOCK_THREADS, WARP, WIDEST_LOAD_BYTES
+from sparsetir.runtime.arrays import numpy_dtype
 from sparsetir.schedule import Schedule
+from sparsetir.transform import lower_sparse_iter
+
+# So that a warp of an elementwise kernel has about as much to do as one of a sparse kernel.
+_STEPS_PER_THREAD = 16
 
 
 def has_block(sch: Schedule, name: str) -> bool:
@@ -11,3 +21,54 @@ def has_block(sch: Schedule, name: str) -> bool:
 
 def vectorize_last(sch: Schedule, block: Any) -> None:
     sch.vectorize(sch.get_loops(block)[-1])
+
+
+def lowered(func: PrimFunc, orders: dict[str, Sequence[str]]) -> Schedule:
+    """The stage II schedule, with the variables of some iterations in the order of these names."""
+    sch = Schedule(func)
+    for iteration in sparse_iterations(func):
+        if iteration.name in orders:
+            ranks = list(orders[iteration.name])
+            variables = sorted(iteration.sp_iter_vars, key=lambda var: ranks.index(var.name))
+            sch.sparse_reorder(iteration.name, variables)
+    return Schedule(lower_sparse_iter(sch.mod))
+
+
+def widest_vector(count: int, dtype: str) -> int:
+    """The most elements that one load can take of rows that are ``count`` long."""
+    vector = WIDEST_LOAD_BYTES // numpy_dtype(dtype).itemsize
+    while count % vector:
+        vector //= 2
+    return vector
+
+
+def spread_elementwise(sch: Schedule, block: str, vector: int) -> None:
+    """Maps a block with no reduction to the whole GPU, in vectors along its last loop."""
+    *outer, last = sch.get_loops(block)
+    run, inner = sch.split(last, [None, vector])
+    group, _, thread = sch.split(sch.fuse(*outer, run), [None, _STEPS_PER_THREAD, BLOCK_THREADS])
+    sch.bind(group, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
+    sch.vectorize(inner)
+
+
+def copy_by_warp(sch: Schedule, block: Any, vector: int) -> None:
+    """The lanes of a warp share the last two loops of a copy."""
+    rows, columns = sch.get_loops(block)[-2:]
+    run, inner = sch.split(columns, [None, vector])
+    step, lane = sch.split(sch.fuse(rows, run), [None, WARP])
+    sch.unroll(step)
+    sch.bind(lane, "threadIdx.x")
+    sch.vectorize(inner)
+
+
+def read_in_vectors(sch: Schedule, block: Any, buffer: str, loop: Any) -> None:
+    """Each step of ``loop`` starts by loading its elements of ``buffer`` all at once."""
+    copy = sch.cache_read(block, buffer, "local")
+    sch.compute_at(copy, loop, preserve_unit_loops=True)
+    vectorize_last(sch, copy)
+
+
+def divisor(count: int, most: int) -> int:
+    """The largest divisor of ``count`` up to ``most``."""
+    return next(k for k in range(min(count, most), 0, -1) if count % k == 0)

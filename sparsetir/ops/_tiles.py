@@ -8,7 +8,7 @@ from sparsetir.runtime.arrays import numpy_dtype
 
 WARP = 32
 BLOCK_THREADS = 128
-_WIDEST_LOAD_BYTES = 16
+WIDEST_LOAD_BYTES = 16
 _PREFETCHED_BYTES = 3072
 
 
@@ -46,7 +46,7 @@ class Lanes:
 
 
 def gpu_lanes(feat: int, options: Options) -> Lanes:
-    vector = _WIDEST_LOAD_BYTES // options.itemsize
+    vector = WIDEST_LOAD_BYTES // options.itemsize
     while feat % vector:
         vector //= 2
     return Lanes(min(WARP, 1 << (max(feat // vector, 1) - 1).bit_length()), vector)

@@ -126,12 +126,21 @@ def frozen(array: np.ndarray, dtype: str | None = None) -> np.ndarray:
     kind = array.dtype if dtype is None else numpy_dtype(dtype)
     if frozen_storage(array) is not None and array.flags.c_contiguous and array.dtype == kind:
         return array
-    storage = FrozenStorage((array.size * kind.itemsize + ALIGNMENT,), _BYTE)
-    storage.uploads = {}
-    copy = np.ndarray(array.shape, kind, storage, -address_of(storage) % ALIGNMENT)
+    copy = unfrozen(array.shape, kind)
     copy[...] = array
-    copy.flags.writeable = storage.flags.writeable = False
-    return copy
+    return freeze(copy)
+
+
+def unfrozen(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """An array to fill and then ``freeze``, which saves ``frozen`` its copy."""
+    storage = FrozenStorage((math.prod(shape) * dtype.itemsize + ALIGNMENT,), _BYTE)
+    storage.uploads = {}
+    return np.ndarray(shape, dtype, storage, -address_of(storage) % ALIGNMENT)
+
+
+def freeze(array: Any) -> np.ndarray:
+    array.flags.writeable = array.base.flags.writeable = False
+    return array
 
 
 def frozen_storage(array: object) -> FrozenStorage | None:

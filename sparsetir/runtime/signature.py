@@ -93,7 +93,10 @@ _RECORDS = {kind.__name__: kind for kind in (Scalar, Unused, Buffer, Level, Limi
 
 @dataclass(frozen=True)
 class Signature:
-    """An executor's arguments are ``params``, then ``free_sizes``, then ``workspaces``."""
+    """An executor's arguments are ``params``, then ``free_sizes``, then ``workspaces``.
+
+    No value of 0 or more may repeat in a ``distinct`` buffer, or be in both of a ``disjoint`` pair.
+    """
 
     name: str
     params: tuple[Parameter, ...]
@@ -101,6 +104,8 @@ class Signature:
     workspaces: tuple[Buffer, ...] = ()
     levels: tuple[Level, ...] = ()
     limits: tuple[Limit, ...] = ()
+    distinct: tuple[str, ...] = ()
+    disjoint: tuple[tuple[str, str], ...] = ()
 
     @functools.cached_property
     def buffers(self) -> dict[str, Buffer]:
@@ -129,6 +134,7 @@ class Signature:
     def structure(self) -> frozenset[str]:
         """The buffers whose contents keep the kernel's accesses in bounds."""
         names = [name for level in self.levels for name in (level.indptr, level.indices) if name]
+        names += [*self.distinct, *(name for pair in self.disjoint for name in pair)]
         return frozenset(names + [name for name, b in self.buffers.items() if b.domain])
 
     def to_json(self) -> str:

@@ -76,6 +76,8 @@ def checks_of(signature: Signature) -> list[Check]:
         if buffer.domain:
             names = sizes.names_in(*buffer.domain)
             checks.append(Check(partial(_domain, buffer), frozenset([buffer.name]), names))
+    checks += [Check(partial(_unique, name), frozenset([name]), ()) for name in signature.distinct]
+    checks += [Check(partial(_disjoint, *pair), frozenset(pair), ()) for pair in signature.disjoint]
     return checks
 
 
@@ -155,6 +157,23 @@ def _distinct(level: Level, call: Contents) -> None:
         raise InputError(
             f"{call.label(level.indices or '')} must be distinct within each row, because the "
             f"schedule runs axis {level.name} in parallel, but row {repeat[0]} repeats {repeat[1]}"
+        )
+
+
+def _unique(name: str, call: Contents) -> None:
+    ids = call.array(name)
+    ids = ids[ids >= 0]
+    if (repeat := scans.first_repeat(ids, scans.Rows(None, ids.size))) is not None:
+        raise InputError(f"{call.label(name)} is declared distinct, but repeats {repeat[1]}")
+
+
+def _disjoint(first: str, second: str, call: Contents) -> None:
+    ids = call.array(first)
+    if (shared := ids[np.isin(ids, call.array(second))]).size:
+        raise InputError(
+            f"{call.label(first)} and {call.label(second)} must share no row, because their "
+            f"updates run in one launch, but both hold {shared[0]}; annotate both blocks "
+            '"atomic", or leave out "horizontal_fuse"'
         )
 
 

@@ -15,7 +15,7 @@ from sparsetir.schedule import _paths as paths
 from sparsetir.schedule import _sites as sites
 from sparsetir.schedule._caches import inherited
 from sparsetir.schedule._paths import Path
-from sparsetir.transform.reduction import ATOMIC_KEY, COPY_KEY, FILLED_KEY, REGION_KEY
+from sparsetir.transform.reduction import COPY_KEY, FILLED_KEY, REGION_KEY
 
 
 def require_box(path: Path) -> None:
@@ -239,18 +239,3 @@ def only_block_under(target: Path) -> Realize:
     if not all(isinstance(stmt, tirx.For) for stmt in below[:-1]):
         raise ScheduleError(f"loop {target[-1].loop_var.name} must hold only loops and a block")
     return blocks[0]
-
-
-def require_tensorizable(path: Path) -> None:
-    """An intrinsic's stores are neither atomic nor dropped."""
-    blocks = [*path, *rewrite.blocks_in(path[-1])]
-    marks = inherited(blocks, ATOMIC_KEY, FILLED_KEY)
-    for buffer in rewrite.written_buffers(path[-1]):
-        sets = any(
-            store.buffer.same_as(buffer) and not rewrite.uses(store.value, [buffer])
-            for store in rewrite.find(path[-1].block.body, tirx.BufferStore)
-        )
-        if marks.get(FILLED_KEY) == buffer.name and sets:
-            raise ScheduleError(f"a fill has set {buffer.name}; cache it, and tensorize that")
-        if nodes.flag(marks, ATOMIC_KEY) and nodes.scope_of(buffer) == "global":
-            raise ScheduleError(f"an intrinsic cannot update {buffer.name} atomically; cache it")

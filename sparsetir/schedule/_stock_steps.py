@@ -13,6 +13,7 @@ from sparsetir.schedule._caches import checked_scope, inherited
 from sparsetir.schedule._handles import BlockRef, LoopRef
 from sparsetir.schedule._paths import Path
 from sparsetir.schedule._state import BlockLike, State, step
+from sparsetir.schedule._tensorize import tensorize
 from sparsetir.transform.preprocess import PREPROCESS_KEY
 from sparsetir.transform.reduction import ATOMIC_KEY, COPY_KEY, FILLED_KEY, REGION_KEY
 
@@ -157,14 +158,8 @@ class StockSteps(State):
         preserve_unit_iters: bool = True,
     ) -> None:
         """Replaces a block, or a loop nest, by the registered intrinsic that computes the same."""
-        if isinstance(block_or_loop, LoopRef):
-            block_or_loop = self.blockize(block_or_loop, preserve_unit_iters=preserve_unit_iters)
-        path = self._block(block_or_loop)
-        checks.require_tensorizable(path)
-        names = [paths.name_of(inner) for inner in rewrite.blocks_in(path[-1])]
-        marks = inherited(rewrite.blocks_in(path[-1]), COPY_KEY)
-        self._stock([path], lambda s, b: s.tensorize(b, tensor_intrin), is_local=True)
-        self._annotate_block(names[0], marks)
+        path = self._path(block_or_loop)
+        self._commit(tensorize(self._program, path, tensor_intrin))
 
     def _kind_and_index(self, path: Path, buffer: Any) -> tuple[str, int]:
         block = path[-1].block

@@ -7,6 +7,7 @@ from typing import Any, cast
 from tvm import IRModule, tirx
 
 from sparsetir.ir.axis import DROPPED
+from sparsetir.ir.buffer import POSITION_CALL
 from sparsetir.ir.iteration import ITERATION_KEY
 from sparsetir.ir.program import LEVEL_KEY, TABLES_BLOCK, Stage, has_tables
 from sparsetir.script.scalars import subscript_scalars
@@ -220,6 +221,13 @@ def _quote_casts(func: ast.FunctionDef) -> None:
 class _Iterations(ast.NodeTransformer):
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
+
+    def visit_Call(self, node: Any) -> ast.Call:
+        self.generic_visit(node)
+        is_extern = getattr(node.func, "attr", "") == "call_pure_extern"
+        if is_extern and getattr(node.args[1], "value", "") == POSITION_CALL:
+            node.func.attr, node.args = "position", node.args[2:]
+        return node
 
     def visit_With(self, node: ast.With) -> ast.With:
         self.generic_visit(node)

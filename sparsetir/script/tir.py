@@ -4,6 +4,7 @@ from typing import Any
 
 from tvm.script import tirx as _stock
 
+from sparsetir.ir.buffer import position
 from sparsetir.script.constructs import (
     alloc_sparse_buffer,
     assume_buffer_domain,
@@ -45,6 +46,7 @@ __all__ = [
     "iter_attr",
     "match_buffer",
     "match_sparse_buffer",
+    "position",
     "prim_func",
     "sp_iter",
     "sp_iter_attr",

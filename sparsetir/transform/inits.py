@@ -19,16 +19,21 @@ from sparsetir.transform.reduction import ATOMIC_KEY, FILLED_KEY
 FILL_SUFFIX = "_fill"
 
 
-def separate_inits(program: Program, always: Sequence[Realize] = ()) -> Program:
-    """``always`` lists iterations whose init is separated even if it could stay."""
-    separation = _Separation(program, always)
+def separate_inits(
+    program: Program, always: Sequence[Realize] = (), others: bool = True
+) -> Program:
+    """``always`` lists iterations whose init is separated even if it could stay.
+
+    Without ``others``, all other iterations stay as they are.
+    """
+    separation = _Separation(program, always, others)
     body = separation.visit(program.body)
     return program.update(body=body, axes=separation.axes)
 
 
 class _Separation(rewrite.Rewriter):
-    def __init__(self, program: Program, always: Sequence[Realize]) -> None:
-        self.program, self.always = program, always
+    def __init__(self, program: Program, always: Sequence[Realize], others: bool) -> None:
+        self.program, self.always, self.others = program, always, others
         self.axes = dict(program.axes)
         self.written: set[Var] = set()
         self.enclosing: list[SpIterVar] = []
@@ -47,10 +52,10 @@ class _Separation(rewrite.Rewriter):
             self.outermost, self.prefills = realize, []
         fills: list[Stmt] = []
         if iteration.init is not None:
-            if outer:
+            if outer and self.others:
                 self._prefill(iteration)
             forced = any(map(realize.same_as, self.always))
-            if forced or not self._can_stay(iteration):
+            if forced or (self.others and not self._can_stay(iteration)):
                 fills = self._fills(iteration)
                 filled = {FILLED_KEY: True} if _has_reduction(iteration) else {}
                 iteration = replace(

@@ -6,21 +6,34 @@ from sparsetir._tvm import nodes
 from sparsetir.backend.cpu.lowering import finish, lower_atomics
 from sparsetir.backend.cpu.memory import compact_temporaries
 from sparsetir.backend.cpu.prefetch import with_prefetches
-from sparsetir.backend.cpu.threads import on_threads, without_gpu_threads
+from sparsetir.backend.cpu.threads import (
+    is_parallel,
+    on_threads,
+    one_after_another,
+    without_gpu_threads,
+)
 from sparsetir.backend.cpu.vectors import vectorize
 from sparsetir.backend.loops.entry import entry_function
 from sparsetir.backend.loops.flattening import Flattening, inline_views, widen_offsets
 from sparsetir.backend.loops.function import LoopFunction
+from sparsetir.backend.loops.horizontal import launch_groups
 from sparsetir.backend.loops.peeling import peel
 from sparsetir.backend.loops.races import check_races
 
 
 def lower_for_cpu(function: LoopFunction) -> tirx.PrimFunc:
     flattening, nests = Flattening(function), []
-    for nest in map(without_gpu_threads, function.nests):
-        check_races(nest, function)
-        nest = compact_temporaries(peel(on_threads(nest, function)))
+    apart = [_threaded(without_gpu_threads(nest), function) for nest in function.nests]
+    for group in launch_groups(
+        apart, function, lambda *pair: all(is_parallel(apart[k]) for k in pair)
+    ):
+        nest = compact_temporaries(one_after_another([peel(apart[k]) for k in group]))
         nest = inline_views(flattening.visit(lower_atomics(nest)))
         nest = vectorize(with_prefetches(nest, function), function)
         nests.append(widen_offsets(nest, always=True))
     return finish(entry_function(function, flattening, nodes.sequence(nests)))
+
+
+def _threaded(nest: nodes.Stmt, function: LoopFunction) -> nodes.Stmt:
+    check_races(nest, function)
+    return on_threads(nest, function)

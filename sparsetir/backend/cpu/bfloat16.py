@@ -51,6 +51,15 @@ class _Legalization(rewrite.Rewriter):
             self.stored[buffer] = nodes.new_buffer(buffer.name, shape, "uint16", scope, align=2)
         return self.stored.get(buffer, buffer)
 
+    def visit_Evaluate(self, stmt: Stmt) -> Stmt:
+        if not nodes.is_call(stmt.value, "prefetch"):
+            return self.rebuild(stmt)
+        address, *hints = stmt.value.args
+        element = nodes.load(self.buffer(address.args[0].source), address.args[0].indices)
+        return tirx.Evaluate(
+            tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(element), *hints)
+        )
+
     def visit_DeclBuffer(self, stmt: Stmt) -> Stmt:
         if not _is_narrow(stmt.buffer):
             return stmt

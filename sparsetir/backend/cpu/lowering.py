@@ -7,6 +7,7 @@ from sparsetir._tvm.nodes import Expr, Stmt
 from sparsetir.analysis.accesses import is_atomic, outputs_of
 from sparsetir.backend.cpu.bfloat16 import without_bfloat16
 from sparsetir.backend.loops.atomics import map_atomics, swap_loop, update_of
+from sparsetir.backend.loops.nans import with_nans_kept
 from sparsetir.backend.loops.tidy import as_branch, can_fault
 
 _MOST_STACK_BYTES = 256 * 1024
@@ -29,7 +30,9 @@ def lower_atomics(stmt: Stmt) -> Stmt:
 
 
 def finish(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    body = rewrite.transform(without_bfloat16(func.body), (tirx.And, tirx.Or), _short_circuit)
+    body = rewrite.transform(
+        with_nans_kept(without_bfloat16(func.body)), (tirx.And, tirx.Or), _short_circuit
+    )
     body = rewrite.transform(body, tirx.AllocBuffer, _allocation)
     # TVM passes these to the allocator of large temporaries.
     for key, value in (("device_id", 0), ("device_type", _DLPACK_CPU)):

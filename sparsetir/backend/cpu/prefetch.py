@@ -48,7 +48,9 @@ def _prefetch(load: Expr, loop: Stmt, distance: int, function: LoopFunction) -> 
     ahead = rewrite.substitute(offset, {loop.loop_var: loop.loop_var + distance})
     ahead = rewrite.transform(ahead, Load, _clamped)
     step = _LINE_BYTES // nodes.itemsize(nodes.dtype_of(load.source))
-    lines = range(0, min(span, _MOST_LINES * step), step)
+    lines = list(range(0, min(span, _MOST_LINES * step), step))
+    # A run that is not whole lines will often reach into one more.
+    lines += [span - 1] if span % step and step < span < _MOST_LINES * step else []
     stmt = nodes.sequence(_request(load.source, ahead + line) for line in lines)
     for other in reversed(around):
         stmt = nodes.loop(other.loop_var, other.extent, stmt, nodes.UNROLLED)

@@ -31,10 +31,31 @@ def on_threads(nest: Stmt, function: LoopFunction) -> Stmt:
     return _default(nest, Facts(), function)
 
 
+def is_parallel(stmt: Stmt) -> bool:
+    return isinstance(stmt, tirx.For) and stmt.kind == nodes.PARALLEL
+
+
+def one_after_another(loops: list[Stmt]) -> Stmt:
+    """One parallel loop over the steps of several."""
+    if len(loops) == 1:
+        return loops[0]
+    step, end, branches = nodes.Var("step", "int64"), nodes.integer(0, "int64"), []
+    for loop in loops:
+        body, end = (
+            body_at(loop, step - end),
+            end + nodes.in_int64(nodes.at_least_zero(loop.extent)),
+        )
+        branches.append((step < end, body))
+    chain = None
+    for test, body in reversed(branches):
+        chain = nodes.guarded([test], body, chain)
+    return nodes.loop(step, end, chain, nodes.PARALLEL)
+
+
 def _outermost_only(stmt: Stmt, is_inside: bool) -> Stmt:
-    is_parallel = isinstance(stmt, tirx.For) and stmt.kind == nodes.PARALLEL
-    stmt = rewrite.map_substatements(stmt, lambda s: _outermost_only(s, is_inside or is_parallel))
-    return nodes.with_kind(stmt, nodes.SERIAL) if is_parallel and is_inside else stmt
+    starts = is_parallel(stmt)
+    stmt = rewrite.map_substatements(stmt, lambda s: _outermost_only(s, is_inside or starts))
+    return nodes.with_kind(stmt, nodes.SERIAL) if starts and is_inside else stmt
 
 
 def _default(stmt: Stmt, facts: Facts, function: LoopFunction) -> Stmt:

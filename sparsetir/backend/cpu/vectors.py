@@ -50,9 +50,12 @@ def _vectorized(loop: Stmt, function: LoopFunction, facts: Facts) -> Stmt:
 
 
 def _run(loop: Stmt, start: Expr, lanes: int) -> Stmt:
+    """LLVM pads any other length to a power of two, and then runs out of registers."""
     if lanes == 1:
         return body_at(loop, start)
-    return vector_run(loop, start, lanes, _FUNCTIONS)[0]
+    first = 1 << (lanes.bit_length() - 1)
+    rest = _run(loop, start + first, lanes - first) if first < lanes else None
+    return nodes.sequence([vector_run(loop, start, first, _FUNCTIONS)[0], rest])
 
 
 def _lanes(count: int) -> Callable[[Callable[[Expr], Stmt]], Stmt]:

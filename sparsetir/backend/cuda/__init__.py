@@ -6,22 +6,30 @@ from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Stmt
 from sparsetir.backend.cuda.barriers import with_barriers
 from sparsetir.backend.cuda.default import default_schedule
+from sparsetir.backend.cuda.fusion import can_share, fused
 from sparsetir.backend.cuda.guards import without_thread_loops
 from sparsetir.backend.cuda.launch import Launch, launch_statement
 from sparsetir.backend.cuda.lowering import lower_arithmetic, lower_atomics, with_short_circuits
 from sparsetir.backend.cuda.mapping import map_to_threads
 from sparsetir.backend.cuda.reductions import reduces_across_threads
 from sparsetir.backend.cuda.storage import place_temporaries
+from sparsetir.backend.cuda.tiles import check_tiles
 from sparsetir.backend.cuda.vectors import vectorize
 from sparsetir.backend.loops.entry import entry_function
 from sparsetir.backend.loops.flattening import Flattening, inline_views, widen_offsets
 from sparsetir.backend.loops.function import LoopFunction
+from sparsetir.backend.loops.horizontal import launch_groups
+from sparsetir.backend.loops.nans import with_nans_kept
 from sparsetir.backend.loops.races import check_races
 
 
 def lower_for_cuda(function: LoopFunction) -> tirx.PrimFunc:
     flattening = Flattening(function)
     launches = [_launch(nest, function, flattening) for nest in function.nests]
+    groups = launch_groups(
+        function.nests, function, lambda a, b: can_share(launches[a], launches[b])
+    )
+    launches = [fused([launches[k] for k in group]) for group in groups]
     body = nodes.sequence(launch_statement(launch, function) for launch in launches)
     return entry_function(function, flattening, body)
 
@@ -35,7 +43,10 @@ def _launch(nest: Stmt, function: LoopFunction, flattening: Flattening) -> Launc
     allocs, body = place_temporaries(body, threads, function)
     body = without_thread_loops(with_barriers(body, threads, function), threads)
     body = flattening.visit(nodes.sequence([*map(tirx.AllocBuffer, allocs), body]))
-    body = with_short_circuits(vectorize(lower_atomics(lower_arithmetic(body)), function))
+    body = with_short_circuits(
+        vectorize(with_nans_kept(lower_atomics(lower_arithmetic(body))), function)
+    )
+    check_tiles(body, function)
     return Launch(threads, widen_offsets(inline_views(body), always=False))
 
 

@@ -41,8 +41,15 @@ def _split(terms: Terms, radix: int) -> tuple[Terms, Terms]:
     return high, [term for term in terms if term[0] % radix]
 
 
+def _bounds(terms: Terms, facts: Facts) -> tuple[int | None, int | None]:
+    """Most subscripts are a scalar's 0, and the prover is slow to take in long conditions."""
+    value = prover.total(terms)
+    constant = nodes.as_int(value)
+    return facts.bounds(value) if constant is None else (constant, constant)
+
+
 def _digits(uses: Sequence[tuple[Terms, Facts]], with_gaps: bool) -> _Digits | None:
-    bounds = [facts.bounds(prover.total(terms)) for terms, facts in uses]
+    bounds = [_bounds(terms, facts) for terms, facts in uses]
     ends = [end for pair in bounds for end in pair if end is not None]
     if len(ends) < 2 * len(uses):
         return None
@@ -60,7 +67,7 @@ def _digits(uses: Sequence[tuple[Terms, Facts]], with_gaps: bool) -> _Digits | N
 
 
 def _stays_below(halves: Sequence[tuple[tuple[Terms, Terms], Facts]], radix: int) -> bool:
-    bounds = [facts.bounds(prover.total(half[1])) for half, facts in halves]
+    bounds = [_bounds(half[1], facts) for half, facts in halves]
     return all(lo is not None and hi is not None and 0 <= lo <= hi < radix for lo, hi in bounds)
 
 

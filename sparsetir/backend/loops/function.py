@@ -31,6 +31,7 @@ class LoopFunction:
     paddings: dict[str, list[tuple[int, int, int]]] = field(default_factory=dict)
     alignments: dict[str, int] = field(default_factory=dict)
     distinct: set[str] = field(default_factory=set)
+    disjoint: set[tuple[str, str]] = field(default_factory=set)
     stand_ins: dict[Var, Var] = field(default_factory=dict)
     limits: list[tuple[Expr, int, str]] = field(default_factory=list)
 
@@ -53,5 +54,10 @@ class LoopFunction:
 
     def signature(self) -> Signature:
         return signature_of(
-            self.program, self.workspaces, self.alignments, sorted(self.distinct), self.limits
+            self.program,
+            self.workspaces,
+            self.alignments,
+            sorted(self.distinct),
+            self.limits,
+            sorted(self.disjoint),
         )

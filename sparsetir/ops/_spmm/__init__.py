@@ -5,18 +5,21 @@ from typing import Any
 
 from tvm.tirx import PrimFunc
 
-from sparsetir.formats._entries import entries_of
-from sparsetir.ops._options import Options, cast_values, choice, count, dtype_name, width_of
-from sparsetir.ops._plan import Plan, require_shape
-from sparsetir.ops._programs import gather
-from sparsetir.ops._spmm import csr, program
-from sparsetir.runtime import Kernel, arrays
+from sparsetir.errors import InputError
+from sparsetir.ops import _programs
+from sparsetir.ops._options import choice, count, dtype_name, width_of
+from sparsetir.ops._plan import Plan, renamed, require_shape
+from sparsetir.ops._spmm.kernels import Settings, scheduled
+from sparsetir.ops._storage import stored
+from sparsetir.ops._values import SlotValues, gather_idtype
+from sparsetir.runtime import Kernel
 
 REDUCERS = ("sum", "mean", "max", "min")
+FORMATS = ("csr", "hyb", "bsr", "dbsr", "srbcrs")
 
 
 class SpMM(Plan):
-    """``A @ X``, for ``X`` with ``feat`` columns.
+    """``A @ X``, for ``X`` with ``feat`` columns. ``A`` may be an object of ``sparsetir.formats``.
 
     ``reduce`` joins the products of a row by "sum", "mean", "max" or "min". An empty row gives 0.
     """
@@ -35,61 +38,51 @@ class SpMM(Plan):
     ) -> None:
         super().__init__(dtype, target, deterministic, arch)
         self.feat, self.reduce = count(feat, "feat"), choice(reduce, REDUCERS, "reduce")
-        choice(format, ("auto", "csr"), "format")
-        entries, values = entries_of(A)
-        self.shape, self.nnz, self._entries = entries.shape, entries.nnz, entries
-        values = entries.in_row_order(cast_values(values, self.dtype, "A"))
-        self._values = arrays.frozen(values)
-        self._define("spmm", _over_csr, self.feat, self.reduce, self._options, entries.idtype)
-        self._define("gather", gather, self.dtype, entries.idtype)
+        matrix, storage = stored(A, format, FORMATS, self._options, reduce in ("sum", "mean"))
+        self._matrix, self.format = matrix._as(self.dtype), storage.name
+        self.shape, self.nnz = matrix.shape, matrix.nnz
+        self._settings = Settings(self.feat, self.reduce, self._options, storage)
+        self._define("spmm", scheduled, self._settings)
+        role = "gather_sums" if storage.is_tiled else "gather"
+        self._define(role, getattr(_programs, role), self.dtype, gather_idtype(matrix))
         self._kernel("spmm")
 
     @property
     def program(self) -> PrimFunc:
         """The operator at stage I."""
-        return _program(self.feat, self.reduce, self._options, self._entries.idtype)
+        return self._settings.program()
 
     def __call__(self, X: Any, values: Any = None, out: Any = None) -> Any:
         """``values`` stands in for those of ``A``, in the order in which it stores its entries."""
         if out is None:
-            out = arrays.empty(
-                (self.shape[0], *X.shape[1:2]) if hasattr(X, "shape") else (), self.dtype, X
-            )
-        if values is None:
-            self._with_values(X, out)
-        else:
-            require_shape(values, (self.nnz,), "values")
-            self._with_structure(self._in_row_order(values), X, out)
+            is_vector = self.feat == 1 and len(getattr(X, "shape", ())) == 1
+            out = self._empty((self.shape[0], self.feat)[: 2 - is_vector], X, "X")
+        try:
+            if values is None:
+                self._with_values(X=X, Y=out)
+            else:
+                require_shape(values, (self.nnz,), "values")
+                self._with_structure(X=X, Y=out, **self._slot_values(values))
+        except InputError as error:
+            raise renamed(error, X="X", Y="out", A="values", Values="values") from None
         return out
 
-    @functools.cached_property
-    def _with_structure(self) -> Kernel:
-        entries, (rows, cols) = self._entries, self.shape
-        sizes = {"rows": rows, "cols": cols, "nnz": entries.nnz}
-        return self._kernel("spmm").bind(indptr=entries.indptr, indices=entries.indices, **sizes)
+    def _bound(self, values: bool) -> Kernel:
+        return self._matrix._bound(self._kernel("spmm"), "A", self.format != "csr", values)
 
     @functools.cached_property
     def _with_values(self) -> Kernel:
-        return self._with_structure.bind(A=self._values)
+        return self._bound(True)
 
     @functools.cached_property
-    def _gather(self) -> Kernel:
-        return self._kernel("gather").bind(Source=self._entries.order, nnz=self.nnz)
+    def _with_structure(self) -> Kernel:
+        kernel = self._bound(False)
+        # After decomposition, the kernel takes the CSR values and never reads them.
+        return kernel if self.format == "csr" else kernel.bind(A=self._matrix._values)
 
-    def _in_row_order(self, values: Any) -> Any:
-        if self._entries.order is None:
-            return values
-        ordered = arrays.empty((self.nnz,), self.dtype, values)
-        self._gather(values, ordered)
-        return ordered
-
-
-def _program(feat: int, reduce: str, options: Options, idtype: str) -> PrimFunc:
-    return program.spmm(feat, reduce, options.dtype, options.accumulator, idtype)
-
-
-def _over_csr(feat: int, reduce: str, options: Options, idtype: str) -> PrimFunc:
-    return csr.schedule(_program(feat, reduce, options, idtype), feat, options)
+    @functools.cached_property
+    def _slot_values(self) -> SlotValues:
+        return SlotValues(self._matrix, self.format, self.dtype, self._kernel)
 
 
 def spmm(A: Any, X: Any, reduce: str = "sum", **options: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 from tvm.tirx import PrimFunc
 
 from sparsetir.ops._options import Options
-from sparsetir.ops._recipes import has_block, vectorize_last
+from sparsetir.ops._recipes import has_block, read_in_vectors, vectorize_last
 from sparsetir.ops._tiles import cpu_tile, gpu_lanes, prefetch_distance
 from sparsetir.schedule import Schedule
 from sparsetir.transform import lower_sparse_iter
@@ -36,11 +36,9 @@ def _on_gpu(sch: Schedule, feat: int, options: Options) -> None:
     sch.reorder(tile, lane, entry, vector)
     sch.lift_loop(tile)
     sch.lift_loop(lane)
-    if options.is_half:
-        # The float32 arithmetic is twice as wide as one load.
-        copy = sch.cache_read("spmm1", "X", "local")
-        sch.compute_at(copy, entry, preserve_unit_loops=True)
-        vectorize_last(sch, copy)
+    if lanes.vector > 1:
+        # The arithmetic may be narrower than a load: in float32 for halves, or scalar for a max.
+        read_in_vectors(sch, "spmm1", "X", entry)
     _keep_in_registers(sch, lane, entry, vector)
     sch.bind(block, "blockIdx.x")
     sch.bind(group, "threadIdx.y")

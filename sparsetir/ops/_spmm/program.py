@@ -9,8 +9,11 @@ _COMBINE = {"sum": lambda a, b: a + b, "mean": lambda a, b: a + b, "max": T.max,
 _START = {"sum": 0.0, "mean": 0.0, "max": float("-inf"), "min": float("inf")}
 
 
-def spmm(feat: int, reduce: str, dtype: str, accumulator: str, idtype: str) -> PrimFunc:
-    """Where the sums are not yet the result, the iteration ``finish`` makes them so."""
+def spmm(feat: int, width: int, reduce: str, dtype: str, accumulator: str, idtype: str) -> PrimFunc:
+    """Where the sums are not yet the result, the iteration ``finish`` makes them so.
+
+    The product runs over ``width`` features, of which those past ``feat`` are dropped.
+    """
     size, combine, start = getattr(T, idtype), _COMBINE[reduce], _START[reduce]
     finishes = reduce != "sum" or dtype != accumulator
 
@@ -36,12 +39,13 @@ def spmm(feat: int, reduce: str, dtype: str, accumulator: str, idtype: str) -> P
         Nbr = T.sparse_variable(Row, (cols, nnz), (indptr, indices), idtype, sorted=False)
         Col = T.dense_fixed(cols, idtype)
         Feat = T.dense_fixed(feat)
+        Width = T.dense_fixed(width)
         A = T.match_sparse_buffer(a, (Row, Nbr), dtype)
         X = T.match_sparse_buffer(x, (Col, Feat), dtype)
         Y = T.match_sparse_buffer(y, (Row, Feat), dtype)
         Starts = T.match_sparse_buffer(indptr, (Row,), idtype, extra_storage=1)
         Sums = T.alloc_sparse_buffer((Row, Feat), accumulator) if finishes else Y
-        with T.sp_iter([Row, Nbr, Feat], "SRS", "spmm") as [i, j, f]:
+        with T.sp_iter([Row, Nbr, Width], "SRS", "spmm") as [i, j, f]:
             with T.init():
                 Sums[i, f] = T.cast(start, accumulator)
             Sums[i, f] = combine(

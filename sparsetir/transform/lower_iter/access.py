@@ -11,8 +11,9 @@ from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Load, Stmt, Var
 from sparsetir._tvm.prover import Facts
 from sparsetir.ir import Axis, SparseBuffer
+from sparsetir.ir.buffer import as_position
 from sparsetir.ir.program import Program
-from sparsetir.transform.lower_iter.places import Place, path_of
+from sparsetir.transform.lower_iter.places import NamedPlace, Place, path_of
 from sparsetir.transform.lower_iter.row_search import bisect, scalar
 from sparsetir.transform.lower_iter.structure import Structure
 
@@ -161,15 +162,27 @@ class AccessLowering(rewrite.Rewriter):
         layout = buffer._layout
         places: list[Place] = []
         conditions: list[list[Expr]] = []
+        named = [dim for dim, index in enumerate(indices) if as_position(index) is not None]
+        ignored = {ancestor for dim in named for ancestor in layout.chain(dim)} - set(named)
         for dim, index in enumerate(indices):
             axis, parent_dim = buffer.axes[dim], layout.parents[dim]
             parent = None if parent_dim is None else places[parent_dim]
             own = self.places.get(index) if isinstance(index, Var) else None
             conditions.append([])
+            if dim in ignored:
+                places.append(Place(axis, parent, nodes.integer(0)))
+                continue
             if own and own.axis is axis and dim not in layout.rows and _same(own.parent, parent):
                 places.append(own)
                 for ancestor in layout.chain(dim):
                     conditions[ancestor] = []
+                continue
+            if (offset := as_position(index)) is not None:
+                lowered = self._coordinate(offset)
+                conditions[dim] = self._in_range(offset, lowered, axis.positions)
+                # A fixed axis names its place within the row that its parent names.
+                within = lowered if axis.is_variable else lowered % axis.nnz_cols
+                places.append((NamedPlace if axis.is_variable else Place)(axis, parent, within))
                 continue
             coordinate = self._coordinate(index)
             if axis.is_sparse:

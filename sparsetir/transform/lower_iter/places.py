@@ -55,6 +55,14 @@ def first_offset(axis: Axis, parent: Place | None, structure: Structure) -> Expr
     return parent.offset(structure) * axis.nnz_cols
 
 
+class NamedPlace(Place):
+    """A ``T.position``: ``position`` counts over the whole axis."""
+
+    @property
+    def shortcut(self) -> tuple[Expr, ...] | None:
+        return flat_path(self.axis, self.position)
+
+
 class FusedPlace(Place):
     """A member of a fused loop. It is worked out on demand, as it may cost a row search.
 

@@ -1,0 +1,37 @@
+"""Checks the tiles that tensor cores load and store against the hardware's alignment rules."""
+
+from sparsetir._tvm import nodes, prover, rewrite
+from sparsetir._tvm.nodes import Expr, Stmt
+from sparsetir.backend.cuda.threads import is_fragment, is_warp_intrinsic
+from sparsetir.backend.loops.function import LoopFunction
+from sparsetir.errors import ScheduleError
+from sparsetir.transform.views import TILES_KEY
+
+_START_BYTES = 32
+_STRIDE_BYTES = 16
+
+
+def check_tiles(body: Stmt, function: LoopFunction) -> None:
+    for realize in rewrite.find_statements(body, is_warp_intrinsic):
+        for view in realize.block.match_buffers:
+            buffer, start = view.source.source, view.source.region[0].min
+            if is_fragment(buffer):
+                continue
+            *rows, (_, step) = realize.block.annotations[TILES_KEY][view.buffer.name]
+            itemsize = nodes.itemsize(nodes.dtype_of(buffer))
+            strides = [_divides(_STRIDE_BYTES // itemsize, stride) for _, stride in rows]
+            if (
+                nodes.as_int(step) != 1
+                or not all(strides)
+                or not _divides(_START_BYTES // itemsize, start)
+            ):
+                raise ScheduleError(
+                    f"tensor cores need each tile of {buffer.name} to start on a multiple of "
+                    f"{_START_BYTES} bytes, with rows a multiple of {_STRIDE_BYTES} bytes apart; "
+                    "fix its sizes, or pass it through shared memory"
+                )
+            function.alignments[buffer.name] = _START_BYTES
+
+
+def _divides(divisor: int, value: Expr) -> bool:
+    return all(scale % divisor == 0 for scale, _ in prover.terms(nodes.integer(value)))

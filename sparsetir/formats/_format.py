@@ -1,0 +1,219 @@
+"""What all format objects do."""
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import scipy.sparse
+from tvm import IRModule
+from tvm.tirx import PrimFunc
+
+from sparsetir.errors import InputError
+from sparsetir.formats._decompose import format_decompose
+from sparsetir.formats._entries import Entries
+from sparsetir.formats._layout import SLOTS, SOURCE, PieceLayout
+from sparsetir.formats._piece import Piece
+from sparsetir.formats._rule import FormatRewriteRule
+from sparsetir.ir.program import decode, only_function
+from sparsetir.runtime import Kernel
+from sparsetir.runtime.arrays import aligned, frozen, numpy_dtype
+from sparsetir.runtime.views import view_of
+
+
+class Format:
+    """A matrix in some format. It never changes, and shares no memory with the matrix given."""
+
+    name: ClassVar[str]
+
+    def __init__(self, entries: Entries, values: np.ndarray, pieces: Sequence[Piece]) -> None:
+        """Use ``from_matrix``."""
+        self._entries, self._pieces = entries, tuple(pieces)
+        self._values = frozen(entries.in_row_order(values))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._entries.shape
+
+    @property
+    def nnz(self) -> int:
+        """The entries of the matrix given, repeats included."""
+        return self._entries.nnz
+
+    @property
+    def slots(self) -> int:
+        """The values stored, padding included."""
+        return sum(piece.size for piece in self._pieces)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._values.dtype
+
+    @property
+    def arrays(self) -> Mapping[str, np.ndarray]:
+        """The read-only arrays, each as ``{array}_{rule}``.
+
+        ``source`` gives each slot's entry, counted row by row, or -1 for padding. A tiled format
+        has ``slots`` instead, which gives each entry's slot.
+        """
+        found = {}
+        for piece, values in zip(self._pieces, self._slot_values, strict=True):
+            own = {**piece.arrays, "values": values}
+            found |= {f"{key}_{self.name}{piece.layout.name}": x for key, x in own.items()}
+        return MappingProxyType(found)
+
+    @functools.cached_property
+    def _slot_values(self) -> list[np.ndarray]:
+        return [piece.values(self._values) for piece in self._pieces]
+
+    @property
+    def _layouts(self) -> tuple[PieceLayout, ...]:
+        return tuple(piece.layout for piece in self._pieces)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.shape}, {self.nnz:,} entries in {self.slots:,} slots>"
+
+    def with_values(self, values: Any) -> Self:
+        """The same structure with other values, given in the order of the matrix's own entries."""
+        view = view_of(np.asarray(values) if isinstance(values, list | tuple) else values, "values")
+        if view.shape != (self.nnz,):
+            raise InputError(f"values must have shape ({self.nnz},), but has shape {view.shape}")
+        return self._holding(self._entries.in_row_order(view.on_host()))
+
+    def _given_values(self) -> np.ndarray:
+        if self._entries.order is None:
+            return self._values
+        values = np.empty_like(self._values)
+        values[self._entries.order] = self._values
+        return values
+
+    def _holding(self, in_row_order: np.ndarray) -> Self:
+        other = copy.copy(self)
+        other._values = frozen(in_row_order)
+        vars(other).pop("_slot_values", None)
+        return other
+
+    def _as(self, dtype: str) -> Self:
+        if self.dtype.kind in "cOSU":
+            raise InputError(f"the matrix must hold real numbers, but holds {self.dtype}")
+        kind = numpy_dtype(dtype)
+        return self if self.dtype == kind else self._holding(self._values.astype(kind))
+
+    def to_scipy(self) -> Any:
+        """The matrix that the arrays hold, as CSR. Repeats stay apart, unless tiles sum them."""
+        (rows, columns), values = self._stored(2)
+        return csr_of(self.shape, rows, columns, values)
+
+    def _stored(self, rank: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """The coordinates and values of the slots that are not padding, in the entries' order."""
+        parts = []
+        for piece, values in zip(self._pieces, self._slot_values, strict=True):
+            if piece.layout.is_tiled:
+                slots, entries = np.unique(piece.arrays[SLOTS], return_index=True)
+            else:
+                slots = np.flatnonzero(piece.arrays[SOURCE] >= 0)
+                entries = piece.arrays[SOURCE].reshape(-1)[slots]
+            parts.append([entries, values.reshape(-1)[slots], *piece.coordinates(slots, rank)])
+        entries, values, *coordinates = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(entries)
+        return [coordinate[order] for coordinate in coordinates], values[order]
+
+    def rules(
+        self, func: PrimFunc | IRModule, buffer: str, name: str | None = None
+    ) -> list[FormatRewriteRule]:
+        """The rules that store the function's ``buffer`` in this format.
+
+        Their names start with ``name``, by default the format's own.
+        """
+        return rules_of(self._layouts, func, buffer, name or self.name)
+
+    def decompose(self, func: Any, buffer: str, name: str | None = None) -> Any:
+        """``func`` over this format. ``bind`` gives the built kernel its arrays and values."""
+        return format_decompose(func, self.rules(func, buffer, name), False)
+
+    def bind(
+        self, kernel: Kernel, buffer: str, name: str | None = None, values: bool = True
+    ) -> Any:
+        """``kernel`` with this matrix as ``buffer``, whose own structure it fixes as well.
+
+        An output is left for each call to pass, and so is an input with ``values=False``, for a
+        kernel that copies it.
+        """
+        return self._bound(kernel, buffer, True, values, name)
+
+    def _bound(
+        self,
+        kernel: Kernel,
+        buffer: str,
+        is_decomposed: bool,
+        values: bool,
+        name: str | None = None,
+    ) -> Kernel:
+        signature, arguments = kernel.signature, {}
+        own = signature.buffers.get(buffer)
+        if own is not None:
+            arguments |= self._structure_of(kernel, own.axes)
+            if values and not own.written and own.shape[1:] == ():
+                arguments[buffer] = self._as(own.dtype)._values
+        cast = self
+        for k, piece in enumerate(self._pieces if is_decomposed else ()):
+            suffix = f"_{name or self.name}{piece.layout.name}"
+            given = {key + suffix: x for key, x in (piece.arrays | piece.counts()).items()}
+            if not given.keys() & signature.keywords.keys():
+                raise InputError(f"{signature.name} was not decomposed by the rule {suffix[1:]!r}")
+            arguments |= {key: _flat(x) for key, x in given.items() if key in signature.keywords}
+            twin = signature.buffers.get(buffer + suffix)
+            if twin is not None and twin.written:
+                arguments[twin.name] = aligned((piece.size,), numpy_dtype(twin.dtype))
+            elif twin is not None and values:
+                cast = cast._as(twin.dtype)
+                arguments[twin.name] = _flat(cast._slot_values[k])
+        return kernel.bind(**arguments)
+
+    def _index_arrays(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The indptr and the indices of each sparse axis of the buffer that is replaced."""
+        return [(self._entries.indptr, self._entries.indices)]
+
+    def _structure_of(self, kernel: Kernel, axes: Sequence[str]) -> dict[str, Any]:
+        signature, found = kernel.signature, {}
+        levels = [signature.levels_by_name[axis] for axis in axes]
+        last = max(k for k, level in enumerate(levels) if level.indptr or level.dropped)
+        levels = levels[last + 1 - len(self.shape) : last + 1]
+        for level, length in zip(levels, self.shape, strict=True):
+            if isinstance(level.length, str):
+                found[level.length] = length
+            elif isinstance(level.length, int) and level.length != length:
+                raise InputError(f"axis {level.name} has length {level.length}, not {length}")
+        if (
+            len(found) < sum(isinstance(v.length, str) for v in levels)
+            and len({*self.shape[-2:]}) > 1
+        ):
+            raise InputError(
+                f"{signature.name} takes a square matrix, not one of shape {self.shape}"
+            )
+        for level, pair in zip(levels[1:], self._index_arrays(), strict=True):
+            for array, given in zip((level.indptr, level.indices), pair, strict=True):
+                if array is not None:
+                    found[array] = frozen(given, signature.buffers[array].dtype)
+        return found
+
+
+def _flat(value: Any) -> Any:
+    return value.reshape(-1) if isinstance(value, np.ndarray) else value
+
+
+def rules_of(
+    layouts: Sequence[PieceLayout], func: PrimFunc | IRModule, buffer: str, name: str
+) -> list[FormatRewriteRule]:
+    program = decode(only_function(func, "rules"))
+    return [layout.rule(program, [buffer], name) for layout in layouts]
+
+
+def csr_of(shape: Sequence[int], rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> Any:
+    """From entries in row order. SciPy has no 16-bit floats."""
+    indptr = np.searchsorted(rows, np.arange(shape[0] + 1))
+    is_narrow = values.dtype.itemsize == 2 and values.dtype.kind in "fV"
+    values = values.astype(np.float32) if is_narrow else values
+    return scipy.sparse.csr_array((values, columns, indptr), shape=tuple(shape))

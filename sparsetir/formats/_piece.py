@@ -1,0 +1,83 @@
+"""One piece of a format, with its arrays."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from sparsetir.formats._layout import SLOTS, SOURCE, PieceLayout
+from sparsetir.formats._padding import chunks, taken
+from sparsetir.runtime.arrays import aligned, freeze, frozen, unfrozen
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """``shape`` is that of its values. ``arrays`` goes by the names of the rule's parameters."""
+
+    layout: PieceLayout
+    shape: tuple[int, ...]
+    arrays: Mapping[str, np.ndarray]
+
+    @classmethod
+    def of(cls, layout: PieceLayout, shape: tuple[int, ...], **arrays: np.ndarray) -> "Piece":
+        return cls(layout, shape, {k: frozen(x, layout.idtype) for k, x in arrays.items()})
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def counts(self) -> dict[str, int]:
+        """The values of the rule's size parameters."""
+        found = {}
+        for level in self.layout.levels:
+            if level.count and level.indptr:
+                found[level.count] = int(self.arrays[level.indptr][-1])
+            elif level.count:
+                found[level.count] = self.arrays[level.indices or ""].shape[-1]
+        return found
+
+    def values(self, in_row_order: np.ndarray) -> np.ndarray:
+        """The values in their slots. Padding and gaps are 0, and a tile sums repeats."""
+        if not self.layout.is_tiled:
+            return taken(in_row_order, self.arrays[SOURCE]).reshape(self.shape)
+        slots, values = self.arrays[SLOTS], unfrozen(self.shape, in_row_order.dtype)
+        is_narrow = in_row_order.dtype.itemsize < 4 and in_row_order.dtype.kind in "fV"
+        sums = aligned(self.shape, np.dtype("float32")) if is_narrow else values
+        sums[...] = 0
+        for part in chunks(slots.size):
+            np.add.at(sums.reshape(-1), slots[part], in_row_order[part].astype(sums.dtype))
+        if is_narrow:
+            values[...] = sums
+        return freeze(values)
+
+    def coordinates(self, slots: np.ndarray, rank: int) -> list[np.ndarray]:
+        """Where in the matrix these slots lie."""
+        positions = self._positions(slots)
+        found = [np.zeros(slots.size, np.int64) for _ in range(rank)]
+        for level in self.layout.levels:
+            own = positions[level.name]
+            own = self.arrays[level.indices].reshape(-1)[own] if level.indices else own
+            found[level.dim] += own.astype(np.int64) * level.scale
+        return found
+
+    def _positions(self, slots: np.ndarray) -> dict[str, np.ndarray]:
+        """For each level, the slots' positions, counted over its whole axis."""
+        levels, counts = self.layout.levels, self.counts()
+        widths = {level.name: level.width or counts.get(level.count or "", 0) for level in levels}
+        last = max((k for k, level in enumerate(levels) if level.indptr), default=0)
+        positions, rest = {}, slots.astype(np.int64)
+        for level in levels[:last:-1]:
+            rest, positions[level.name] = np.divmod(rest, max(widths[level.name], 1))
+        positions[levels[last].name] = rest
+        for level in levels[last + 1 :]:
+            if level.parent:
+                positions[level.name] += positions[level.parent] * widths[level.name]
+        for level in levels[last:0:-1]:
+            own = positions[level.name]
+            if level.indptr:
+                above = np.searchsorted(self.arrays[level.indptr], own, "right") - 1
+            else:
+                above = own // max(widths[level.name], 1)
+            positions[level.parent or ""] = above
+        return positions

@@ -1,0 +1,92 @@
+"""The dot products of rows of two dense matrices, at the entries of a sparse one."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from tvm.tirx import PrimFunc
+
+from sparsetir.errors import InputError
+from sparsetir.ops import _programs
+from sparsetir.ops._options import count, dtype_name, width_of
+from sparsetir.ops._plan import Plan, renamed, require_shape
+from sparsetir.ops._sddmm.kernels import Settings, row_search, scheduled
+from sparsetir.ops._storage import stored
+from sparsetir.runtime import Kernel, arrays
+from sparsetir.runtime.views import view_of
+
+FORMATS = ("csr", "bsr")
+
+
+class SDDMM(Plan):
+    """``X[row] · Y[col]`` for each entry of ``A``, in the order in which ``A`` stores them."""
+
+    def __init__(
+        self,
+        A: Any,
+        feat: int,
+        format: str = "auto",
+        *,
+        dtype: Any = "float32",
+        target: str = "cpu",
+        deterministic: bool = False,
+        arch: str | None = None,
+    ) -> None:
+        super().__init__(dtype, target, deterministic, arch)
+        self.feat, options = count(feat, "feat"), self._options
+        # Only tensor cores make whole blocks cheaper than their entries.
+        is_plain = format == "auto" and not (options.on_gpu and options.is_half)
+        self._matrix, storage = stored(A, "csr" if is_plain else format, FORMATS, options)
+        self.shape, self.nnz, self.format = self._matrix.shape, self._matrix.nnz, storage.name
+        self._settings = Settings(self.feat, options, storage)
+        self._define("sddmm", scheduled, self._settings)
+        if options.on_gpu and not storage.is_tiled:
+            self._define("row_search", row_search, self._settings)
+        self._define("gather", _programs.gather, self.dtype, storage.idtype)
+        self._kernel("sddmm")
+
+    @property
+    def program(self) -> PrimFunc:
+        """The operator at stage I."""
+        return self._settings.program()
+
+    def __call__(self, X: Any, Y: Any, out: Any = None) -> Any:
+        if out is None:
+            out = self._empty((self.nnz,), X, "X")
+        try:
+            if self._matrix._entries.order is None:
+                self._bound(X=X, Y=Y, Out=out)
+            else:
+                require_shape(out, (self.nnz,), "out")
+                by_row = self._empty((self.nnz,), view_of(X, "X").array, "X")
+                self._bound(X=X, Y=Y, Out=by_row)
+                self._to_given_order(by_row, out)
+        except InputError as error:
+            raise renamed(error, X="X", Y="Y", Out="out") from None
+        return out
+
+    @functools.cached_property
+    def _bound(self) -> Kernel:
+        matrix = self._matrix
+        kernel = matrix._bound(self._kernel("sddmm"), "Out", self.format != "csr", False)
+        if "row_search" not in self._recipes:
+            return kernel
+        search, entries = self._kernel("row_search", "cpu"), matrix._entries
+        rows = arrays.unfrozen((self.nnz,), entries.indptr.dtype)
+        sizes = {"rows": self.shape[0], "cols": self.shape[1], "nnz": self.nnz}
+        taken = {name: size for name, size in sizes.items() if name in search.signature.scalars}
+        search(indptr=entries.indptr, mid_0=rows, **taken)
+        return kernel.bind(mid_0=arrays.freeze(rows))
+
+    @functools.cached_property
+    def _to_given_order(self) -> Kernel:
+        order = self._matrix._entries.order
+        source = np.empty_like(order)
+        source[order] = np.arange(self.nnz)
+        return self._kernel("gather").bind(source=source, nnz=self.nnz)
+
+
+def sddmm(A: Any, X: Any, Y: Any, **options: Any) -> Any:
+    """Plans ``SDDMM`` for the width and type of ``X``, and calls it."""
+    feat = width_of(X, "X")
+    return SDDMM(A, feat, **{"dtype": dtype_name(X.dtype), **options})(X, Y)

@@ -1,0 +1,49 @@
+"""From SpMM's settings to its scheduled function."""
+
+from dataclasses import dataclass
+
+from tvm.tirx import PrimFunc
+
+from sparsetir.formats import format_decompose
+from sparsetir.formats._format import rules_of
+from sparsetir.ops._options import Options
+from sparsetir.ops._recipes import has_block, lowered, spread_elementwise, widest_vector
+from sparsetir.ops._spmm import csr, pieces, program, tiles
+from sparsetir.ops._storage import Storage
+
+
+@dataclass(frozen=True)
+class Settings:
+    feat: int
+    reduce: str
+    options: Options
+    storage: Storage
+
+    def program(self) -> PrimFunc:
+        options, storage, width = self.options, self.storage, self.feat
+        if storage.is_tiled and (cores := tiles.tensor_cores(storage.layouts[0], options)):
+            width = -(-width // cores.n) * cores.n
+        types = (options.dtype, options.accumulator, storage.idtype)
+        return program.spmm(self.feat, width, self.reduce, *types)
+
+
+def scheduled(settings: Settings) -> PrimFunc:
+    feat, options, storage = settings.feat, settings.options, settings.storage
+    func = settings.program()
+    if storage.name == "csr":
+        return csr.schedule(func, feat, options)
+    func = format_decompose(func, rules_of(storage.layouts, func, "A", storage.name), False)
+    sch = lowered(func, {f"spmm_{storage.name}": tiles.ORDER})
+    output = "Sums" if has_block(sch, "finish0") else "Y"
+    if storage.is_tiled:
+        tiles.schedule(sch, storage.name, storage.layouts[0], output, feat, options)
+    else:
+        pieces.schedule(sch, storage.layouts, output, feat, options)
+    if options.on_gpu:
+        for block in ["spmm_fill", "finish0"][: 1 + (output == "Sums")]:
+            spread_elementwise(sch, block, widest_vector(feat, options.accumulator))
+    # Column parts that use no atomics must run one after another.
+    is_atomic = options.on_gpu and not options.deterministic
+    if storage.is_tiled or (pieces.shares_rows(storage.layouts) and not is_atomic):
+        return sch.mod["main"]
+    return sch.mod["main"].with_attr("horizontal_fuse", True)

@@ -1,0 +1,89 @@
+"""Chooses the format in which a plan keeps its matrix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparsetir.errors import InputError
+from sparsetir.formats import BSR, DBSR, SRBCRS, Format, Hyb
+from sparsetir.formats._entries import Entries, entries_of
+from sparsetir.formats._hyb import BUCKETS
+from sparsetir.formats._layout import PieceLayout
+from sparsetir.formats._windows import windows_of
+from sparsetir.ops._options import Options, choice
+
+TILED = ("bsr", "dbsr", "srbcrs")
+# A warp to each row is as good as buckets until one row is this many times the mean.
+_SKEW = 8
+# The share of a tile that must be entries for dense arithmetic to pay.
+_LEAST_BLOCK_DENSITY, _LEAST_TILE_DENSITY = 0.4, 0.2
+_LEAST_BLOCK_AREA = 4
+
+
+@dataclass(frozen=True)
+class Storage:
+    """What a kernel needs to know of a format. It holds nothing of one matrix."""
+
+    name: str
+    idtype: str
+    layouts: tuple[PieceLayout, ...] = ()
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.name in TILED
+
+
+def stored(
+    A: Any, format: str, known: Sequence[str], options: Options, sums: bool = True
+) -> tuple[Format, Storage]:
+    """``A`` in the format asked for. ``sums`` says that a zero changes no result."""
+    choice(format, ("auto", *known), "format")
+    if isinstance(A, Format):
+        if len(A.shape) != 2:
+            raise InputError(f"A must be a matrix, but has shape {A.shape}")
+        format = A.name if format == "auto" and A.name in known else format
+        entries, values = A._entries, A._given_values()
+    else:
+        entries, values = entries_of(A)
+    name = _chosen(entries, known, options, sums) if format == "auto" else format
+    if name in TILED and not sums:
+        raise InputError(f"max and min cannot use {name}, in whose tiles a gap is a real zero")
+    matrix = _converted(A, name, entries, values, options)
+    return matrix, Storage(name, entries.idtype, () if name == "csr" else matrix._layouts)
+
+
+def _converted(A: Any, name: str, entries: Entries, values: np.ndarray, options: Options) -> Format:
+    cut = options.on_gpu and not options.deterministic
+    if isinstance(A, Hyb) and name == "hyb" and A.cut and options.deterministic:
+        return Hyb._of(entries, values, A.col_parts, A.buckets, False, 2**62)
+    if isinstance(A, Format) and A.name == name:
+        return A
+    if name == "hyb":
+        return Hyb._of(entries, values, 1, BUCKETS, cut)
+    if name == "srbcrs":
+        return SRBCRS._of(entries, values, 8, 16)
+    if name in TILED:
+        return (BSR if name == "bsr" else DBSR)._of(entries, values, None)
+    return Format(entries, values, [])
+
+
+def _chosen(entries: Entries, known: Sequence[str], options: Options, sums: bool) -> str:
+    has_cores = options.on_gpu and options.is_half
+    if sums and entries.nnz:
+        block = entries.block or ((16, 16) if has_cores else (1, 1))
+        if block[0] * block[1] >= _LEAST_BLOCK_AREA:
+            windows = windows_of(entries, *block)
+            if entries.nnz >= _LEAST_BLOCK_DENSITY * windows.columns.size * block[0] * block[1]:
+                is_gappy = (np.diff(windows.indptr) == 0).mean() > 0.5
+                return "dbsr" if is_gappy and "dbsr" in known else "bsr"
+        if has_cores and "srbcrs" in known:
+            tiles = ((np.diff(windows_of(entries, 8, 1).indptr) + 15) // 16).sum(dtype=np.int64)
+            if entries.nnz >= _LEAST_TILE_DENSITY * tiles * 8 * 16:
+                return "srbcrs"
+    longest = int(entries.lengths.max(initial=0))
+    is_skewed = longest > 2 * BUCKETS[-1] and longest * entries.shape[0] > _SKEW * entries.nnz
+    # Whole long rows, which determinism needs, would gain nothing over CSR.
+    is_cut = options.on_gpu and not options.deterministic
+    return "hyb" if is_skewed and is_cut and "hyb" in known else "csr"

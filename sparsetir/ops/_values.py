@@ -1,0 +1,58 @@
+"""Lays out the values of one call as a plan's format stores them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sparsetir.formats import Format
+from sparsetir.formats._entries import grouped, index_type
+from sparsetir.formats._layout import SLOTS, SOURCE
+from sparsetir.formats._padding import taken
+from sparsetir.runtime import Kernel, arrays
+from sparsetir.runtime.views import view_of
+
+# Keeps each piece's values aligned for the widest loads.
+_STEP = 32
+
+
+class SlotValues:
+    """``kernel`` gives the plan's kernels "gather" and "gather_sums"."""
+
+    def __init__(
+        self, matrix: Format, name: str, dtype: str, kernel: Callable[[str], Kernel]
+    ) -> None:
+        entries, self.dtype = matrix._entries, dtype
+        self.spans: dict[str, slice] = {}
+        self.size, sources = 0, []
+        for piece in matrix._pieces if name != "csr" else ():
+            self.spans[f"A_{name}{piece.layout.name}"] = slice(self.size, self.size + piece.size)
+            self.size += -(-piece.size // _STEP) * _STEP
+            if not piece.layout.is_tiled:
+                sources += [piece.arrays[SOURCE].reshape(-1), np.full(-piece.size % _STEP, -1)]
+        idtype = gather_idtype(matrix)
+        own = entries.in_row_order(np.arange(entries.nnz, dtype=idtype))
+        self.gather: Kernel | None = None
+        if sources:
+            source = taken(own, np.concatenate(sources, dtype=idtype), missing=-1)
+            self.gather = kernel("gather").bind(source=source, nnz=entries.nnz)
+        elif self.spans:
+            indptr, order = grouped(matrix._pieces[0].arrays[SLOTS], self.size, idtype)
+            source = own if order is None else own[order]
+            self.gather = kernel("gather_sums").bind(indptr=indptr, source=source)
+        else:
+            self.spans, self.size = {"A": slice(None)}, entries.nnz
+            if entries.order is not None:
+                self.gather = kernel("gather").bind(source=arrays.frozen(own), nnz=entries.nnz)
+
+    def __call__(self, values: Any) -> dict[str, Any]:
+        """The kernel's buffers of values, by name."""
+        if self.gather is None:
+            return {"A": values}
+        slots = arrays.empty((self.size,), self.dtype, view_of(values, "values").array)
+        self.gather(values, slots)
+        return {name: slots[span] for name, span in self.spans.items()}
+
+
+def gather_idtype(matrix: Format) -> str:
+    return index_type(matrix.nnz, matrix.slots + _STEP * len(matrix._pieces))
