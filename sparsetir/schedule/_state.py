@@ -187,7 +187,8 @@ class State:
         elif not isinstance(iteration, str):
             raise ScheduleError(f"expected a sparse iteration or its name, but got {iteration!r}")
         self._program.require("this step", Stage.I)
-        return iteration_path(self._program, getattr(iteration, "name", iteration))
+        name = iteration if isinstance(iteration, str) else iteration.name
+        return iteration_path(self._program, name)
 
     def _block_ref(self, name: str) -> BlockRef:
         return BlockRef(self._function(None), name)
@@ -204,7 +205,7 @@ class State:
         if isinstance(made, list):
             return [self._refs(item) for item in made]
         if isinstance(made, str | stock.NewBlock):
-            return self._block_ref(getattr(made, "name", made))
+            return self._block_ref(made if isinstance(made, str) else made.name)
         return self._loop_ref(made) if isinstance(made, Var) else made
 
     def _stock(self, subjects: Sequence[Path], call: stock.Call, is_local: bool = False) -> Any:
