@@ -31,7 +31,8 @@ class Shadow:
         return [step for step in self.steps if not isinstance(step, tirx.For)]
 
     def around(self, block: Block, suffix: str = "") -> Stmt:
-        steps, tests = list(self.steps), []
+        steps = list(self.steps)
+        tests: list[Expr] = []
         while steps and not isinstance(steps[-1], tirx.For):
             tests.insert(0, steps.pop())
         pairs = zip(self.values, block.iter_vars, strict=True)

@@ -18,7 +18,8 @@ def _peeled(loop: Stmt) -> Stmt:
     inner = {other.loop_var: other.extent for other in rewrite.loops_in(loop.body)}
     changed = rewrite.written_buffers(loop)
     branches = rewrite.find_statements(loop.body, lambda stmt: isinstance(stmt, tirx.IfThenElse))
-    guards, worst = [], []
+    guards: list[Expr] = []
+    worst: list[Expr] = []
     for test in (test for branch in branches for test in nodes.conjuncts(branch.condition)):
         last = None if rewrite.uses(test, changed) else _at_last_step(test, loop, inner)
         if last is not None:
