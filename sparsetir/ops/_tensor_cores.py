@@ -57,6 +57,7 @@ def on_tensor_cores(
         (right, "wmma.matrix_b", right_tile, load_right),
     ]
     staged = [sch.cache_read(block, operand.name, "shared") for operand, *_ in inputs]
+    # Before the fragments, so that the test for a tile past the edge does not reach their loads.
     output = sch.cache_write(block, result.name, "shared")
     fragments = [
         sch.cache_read(block, sch.get(copy).name_hint, scope)

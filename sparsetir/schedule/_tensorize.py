@@ -33,6 +33,11 @@ class _Nest:
     extents: dict[Var, int]
     store: Stmt
 
+    def __str__(self) -> str:
+        # The printer declares every variable above the statement.
+        statement, dtype = str(self.store).splitlines()[-1], nodes.dtype_of(self.store.buffer)
+        return f"{statement} in {dtype} over {list(self.extents.values())}"
+
 
 def _nest_of(stmt: Stmt, what: str) -> _Nest:
     extents: dict[Var, int] = {}
@@ -71,10 +76,7 @@ def tensorize(program: Program, path: Path, name: str) -> Program:
     model = _nest_of(description.body, f"the description of {name}")
     tiles = next(_matches(model, nest), None)
     if tiles is None:
-        raise ScheduleError(
-            f"{name} computes {model.store} over {list(model.extents.values())}, but this computes "
-            f"{nest.store} over {list(nest.extents.values())}".replace("\n", " ")
-        )
+        raise ScheduleError(f"{name} computes {model}, but this computes {nest}")
     inner = [*path, *rewrite.blocks_in(subject)]
     _require_plain_stores(nest.store, inherited(inner, ATOMIC_KEY, FILLED_KEY))
     fields = _implementation(intrinsic, tiles, name)
