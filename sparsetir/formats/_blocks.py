@@ -1,5 +1,6 @@
 """The formats that store dense blocks."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -45,20 +46,20 @@ class BSR(Format):
             slots[part] = windows.ranks[part].astype(idtype) * height + rows % height
             slots[part] = slots[part] * width + entries.indices[part] % width
 
-        down = {"scale": height, "divides": entries.shape[0] % height == 0}
-        across = {"scale": width, "divides": entries.shape[1] % width == 0}
+        divides = (entries.shape[0] % height == 0, entries.shape[1] % width == 0)
         arrays = {
             "indptr_jo": windows.indptr,
             "indices_jo": windows.columns,
             "slots": freeze(slots),
         }
-        levels = [Level("IO", "dense_fixed", -2, **down)]  # type: ignore[arg-type]
+        block_rows = Level("IO", "dense_fixed", -2, scale=height, divides=divides[0])
+        levels = [block_rows]
         if cls._lists_rows:
             runs = Runs.of_rows(windows.indptr)
             arrays |= {"indices_io": runs.rows, "indptr_jo": np.append(runs.starts, shape[0])}
-            levels = [ROOT, Level("IO", "sparse_fixed", -2, "O", distinct=True, **down)]  # type: ignore[arg-type]
+            levels = [ROOT, replace(block_rows, kind="sparse_fixed", parent="O", distinct=True)]
         levels += [
-            Level("JO", "sparse_variable", -1, "IO", **across),  # type: ignore[arg-type]
+            Level("JO", "sparse_variable", -1, "IO", scale=width, divides=divides[1]),
             Level("II", "dense_fixed", -2, width=height),
             Level("JI", "dense_fixed", -1, width=width),
         ]

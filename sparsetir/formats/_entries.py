@@ -75,7 +75,7 @@ def entries_of(matrix: Any, label: str = "A") -> tuple[Entries, np.ndarray]:
         entries = from_coordinates(shape, *matrices.coordinates(parts, shape, label), label, block)
     if values.size != entries.nnz:
         raise InputError(f"{label} has {entries.nnz} entries, but {values.size} values")
-    return entries, values
+    return entries, values.reshape(-1)
 
 
 def from_csr(shape: tuple[int, int], indptr: Any, indices: Any, names: tuple[str, str]) -> Entries:

@@ -37,27 +37,27 @@ def _fibers_of(A: Any) -> tuple[Fibers, Entries, np.ndarray]:
     given = [entries_of(x, f"A[{k}]") for k, x in enumerate(A)] if is_stack else [entries_of(A)]
     if len(shapes := {entries.shape for entries, _ in given}) != 1:
         raise InputError(f"A must hold matrices of one shape, but has {sorted(shapes) or 'none'}")
-    ((height, width),), total = shapes, sum(entries.nnz for entries, _ in given)
-    idtype, runs = index_type(height, width, total), [Runs.of_rows(e.indptr) for e, _ in given]
+    height, width = shapes.pop()
+    layers = [entries for entries, _ in given]
+    idtype = index_type(height, width, sum(layer.nnz for layer in layers))
+    runs = [Runs.of_rows(layer.indptr) for layer in layers]
 
-    def joined(arrays: Sequence[Any], running: bool = False) -> np.ndarray:
-        return frozen(
-            np.cumsum(np.concatenate([[0], *arrays])) if running else np.concatenate(arrays), idtype
-        )
+    def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+        return frozen(np.concatenate(arrays), idtype)
+
+    def indptr_of(lengths: Any) -> np.ndarray:
+        return frozen(np.concatenate([[0], np.cumsum(lengths)]), idtype)
 
     rows = Entries(
-        (len(runs), height), joined([list(map(len, runs))], True), joined([r.rows for r in runs])
+        (len(layers), height), indptr_of([len(r) for r in runs]), joined([r.rows for r in runs])
     )
-    starts = np.cumsum([0, *(entries.nnz for entries, _ in given)])
-    order = [
-        e.in_row_order(np.arange(s, s + e.nnz)) for s, (e, _) in zip(starts, given, strict=False)
-    ]
-    entries = Entries(
-        (rows.nnz, width),
-        joined([r.lengths for r in runs], True),
-        joined([entries.indices for entries, _ in given]),
-        joined(order) if any(entries.order is not None for entries, _ in given) else None,
-    )
+    order = None
+    if any(layer.order is not None for layer in layers):
+        starts = indptr_of([layer.nnz for layer in layers])[:-1]
+        pairs = zip(layers, starts, strict=True)
+        order = joined([layer.in_row_order(np.arange(layer.nnz)) + start for layer, start in pairs])
+    indptr = indptr_of(np.concatenate([r.lengths for r in runs]))
+    entries = Entries((rows.nnz, width), indptr, joined([x.indices for x in layers]), order)
     values = np.concatenate([values for _, values in given])
     return Fibers(rows, entries, is_stack), entries if is_stack else given[0][0], values
 
@@ -72,8 +72,8 @@ class _Stack(Format):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        fibers = self._fibers
-        return (*fibers.rows.shape, fibers.entries.shape[1])[not fibers.is_stack :]
+        (count, height), width = self._fibers.rows.shape, self._fibers.entries.shape[1]
+        return (count, height, width) if self._fibers.is_stack else (height, width)
 
     def to_scipy(self) -> Any:
         """A list of CSR matrices, or one, as was given."""
@@ -85,8 +85,8 @@ class _Stack(Format):
         return [csr_of(self.shape[1:], rows[part], columns[part], values[part]) for part in parts]
 
     def _index_arrays(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        rows = self._fibers.rows
-        return [(rows.indptr, rows.indices)] * self._fibers.is_stack + super()._index_arrays()
+        rows, own = self._fibers.rows, super()._index_arrays()
+        return [(rows.indptr, rows.indices), *own] if self._fibers.is_stack else own
 
 
 class CSF(_Stack):
@@ -114,7 +114,7 @@ class CSF(_Stack):
 
 
 class ELL3D(_Stack):
-    """ELL buckets whose rows come in groups, each within one matrix. Rules are ``ell3d_{width}``."""
+    """ELL buckets ``ell3d_{width}``, whose rows come in groups, each within one matrix."""
 
     name = "ell3d"
 

@@ -20,6 +20,7 @@ from sparsetir.formats._rule import FormatRewriteRule
 from sparsetir.ir.program import decode, only_function
 from sparsetir.runtime import Kernel
 from sparsetir.runtime.arrays import aligned, frozen, numpy_dtype
+from sparsetir.runtime.signature import Buffer, Signature
 from sparsetir.runtime.views import view_of
 
 
@@ -131,7 +132,11 @@ class Format:
 
     def decompose(self, func: Any, buffer: str, name: str | None = None) -> Any:
         """``func`` over this format. ``bind`` gives the built kernel its arrays and values."""
-        return format_decompose(func, self.rules(func, buffer, name), False)
+        rules = self.rules(func, buffer, name)
+        buffers = decode(only_function(func, "decompose")).buffers.values()
+        # A matrix has one value for each entry, so a buffer that has more is copied at each call.
+        has_more = any(b.name == buffer and len(b.axes) > len(self.shape) for b in buffers)
+        return format_decompose(func, rules, has_more)
 
     def bind(
         self, kernel: Kernel, buffer: str, name: str | None = None, values: bool = True
@@ -141,67 +146,79 @@ class Format:
         An output is left for each call to pass, and so is an input with ``values=False``, for a
         kernel that copies it.
         """
-        return self._bound(kernel, buffer, True, values, name)
+        arguments = self._arguments(kernel.signature, buffer, True, values, name)
+        if self._entries.order is not None:
+            _require_no_entry_arguments(kernel.signature, buffer, arguments)
+        return kernel.bind(**arguments)
 
-    def _bound(
-        self,
-        kernel: Kernel,
-        buffer: str,
-        is_decomposed: bool,
-        values: bool,
-        name: str | None = None,
-    ) -> Kernel:
-        signature, arguments = kernel.signature, {}
+    def _bound(self, kernel: Kernel, buffer: str, is_decomposed: bool, values: bool) -> Kernel:
+        return kernel.bind(**self._arguments(kernel.signature, buffer, is_decomposed, values, None))
+
+    def _arguments(
+        self, signature: Signature, buffer: str, is_decomposed: bool, values: bool, name: str | None
+    ) -> dict[str, Any]:
+        arguments: dict[str, Any] = {}
         own = signature.buffers.get(buffer)
         if own is not None:
-            arguments |= self._structure_of(kernel, own.axes)
-            if values and not own.written and own.shape[1:] == ():
+            arguments |= self._structure_of(signature, own)
+            if values and not own.written and len(own.shape) == 1:
                 arguments[buffer] = self._as(own.dtype)._values
         cast = self
         for k, piece in enumerate(self._pieces if is_decomposed else ()):
             suffix = f"_{name or self.name}{piece.layout.name}"
-            given = {key + suffix: x for key, x in (piece.arrays | piece.counts()).items()}
-            if not given.keys() & signature.keywords.keys():
-                raise InputError(f"{signature.name} was not decomposed by the rule {suffix[1:]!r}")
-            arguments |= {key: _flat(x) for key, x in given.items() if key in signature.keywords}
+            arguments |= piece.arguments(signature, suffix)
             twin = signature.buffers.get(buffer + suffix)
-            if twin is not None and twin.written:
-                arguments[twin.name] = aligned((piece.size,), numpy_dtype(twin.dtype))
-            elif twin is not None and values:
+            if values and twin is not None and not twin.written:
                 cast = cast._as(twin.dtype)
-                arguments[twin.name] = _flat(cast._slot_values[k])
-        return kernel.bind(**arguments)
+                arguments[twin.name] = cast._slot_values[k].reshape(-1)
+        return arguments
 
     def _index_arrays(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """The indptr and the indices of each sparse axis of the buffer that is replaced."""
         return [(self._entries.indptr, self._entries.indices)]
 
-    def _structure_of(self, kernel: Kernel, axes: Sequence[str]) -> dict[str, Any]:
-        signature, found = kernel.signature, {}
-        levels = [signature.levels_by_name[axis] for axis in axes]
-        last = max(k for k, level in enumerate(levels) if level.indptr or level.dropped)
-        levels = levels[last + 1 - len(self.shape) : last + 1]
+    def _structure_of(self, signature: Signature, buffer: Buffer) -> dict[str, Any]:
+        """The sizes and index arrays of the buffer's own axes."""
+        found: dict[str, Any] = {}
+        levels = [signature.levels_by_name[axis] for axis in buffer.axes]
+        ragged = [k for k, level in enumerate(levels) if level.indptr or level.dropped]
+        if len(ragged) < len(self.shape) - 1:
+            raise InputError(f"{buffer.name} is not stored as a matrix of shape {self.shape} is")
+        levels = levels[ragged[-1] + 1 - len(self.shape) : ragged[-1] + 1]
         for level, length in zip(levels, self.shape, strict=True):
-            if isinstance(level.length, str):
-                found[level.length] = length
-            elif isinstance(level.length, int) and level.length != length:
-                raise InputError(f"axis {level.name} has length {level.length}, not {length}")
-        if (
-            len(found) < sum(isinstance(v.length, str) for v in levels)
-            and len({*self.shape[-2:]}) > 1
-        ):
-            raise InputError(
-                f"{signature.name} takes a square matrix, not one of shape {self.shape}"
-            )
+            wanted = level.length
+            if isinstance(wanted, str):
+                wanted = found.setdefault(wanted, length)
+            if isinstance(wanted, int) and wanted != length:
+                raise InputError(
+                    f"axis {level.name} has length {wanted}, but the matrix has shape {self.shape}"
+                )
         for level, pair in zip(levels[1:], self._index_arrays(), strict=True):
             for array, given in zip((level.indptr, level.indices), pair, strict=True):
                 if array is not None:
-                    found[array] = frozen(given, signature.buffers[array].dtype)
+                    found[array] = _narrowed(given, signature.buffers[array])
         return found
 
 
-def _flat(value: Any) -> Any:
-    return value.reshape(-1) if isinstance(value, np.ndarray) else value
+def _narrowed(ids: np.ndarray, buffer: Buffer) -> np.ndarray:
+    if ids.dtype.name != buffer.dtype and ids.max(initial=0) > np.iinfo(buffer.dtype).max:
+        raise InputError(f"{buffer.name} holds {buffer.dtype}, which {ids.max()} does not fit")
+    return frozen(ids, buffer.dtype)
+
+
+def _require_no_entry_arguments(signature: Signature, buffer: str, given: Collection[str]) -> None:
+    """A kernel counts entries row by row, and the caller would count them as the matrix does."""
+    if (own := signature.buffers.get(buffer)) is None:
+        return
+    levels = (signature.levels_by_name[axis] for axis in own.axes)
+    *_, columns = (level.name for level in levels if level.indptr or level.dropped)
+    bound = {signature.keywords[key].name for key in given if key in signature.keywords}
+    for other in signature.params:
+        if isinstance(other, Buffer) and columns in other.axes and other.name not in bound:
+            raise InputError(
+                f"the order of {other.name} would be ambiguous, because the matrix does not list "
+                "its entries row by row; convert it to CSR first"
+            )
 
 
 def rules_of(

@@ -26,6 +26,9 @@ class Hyb(Format):
     """Its rules are named ``hyb_{part}_{width}``, and ``hyb_{part}_long`` for whole long rows."""
 
     name = "hyb"
+    col_parts: int
+    buckets: tuple[int, ...]
+    cut: bool
 
     @classmethod
     def from_matrix(
@@ -65,10 +68,6 @@ class Hyb(Format):
         made = cls(entries, values, pieces)
         made.col_parts, made.buckets, made.cut = len(parts), tuple(widths), bool(cut)
         return made
-
-    col_parts: int
-    buckets: tuple[int, ...]
-    cut: bool
 
 
 def _bucketed(
@@ -114,7 +113,9 @@ def column_part_hyb(
     entries = converter_input(indptr, indices, (num_rows, num_cols))
     widths = widths_of(buckets, "buckets")
     order, parts = _bucketed(entries, num_col_parts, widths, True, max_slots)
-    rows, columns, masks = ([[] for _ in parts] for _ in range(3))  # type: ignore[var-annotated]
+    rows: list[list[np.ndarray]] = [[] for _ in parts]
+    columns: list[list[np.ndarray]] = [[] for _ in parts]
+    masks: list[list[np.ndarray]] = [[] for _ in parts]
     for part, groups in enumerate(parts):
         for width in widths:
             runs = groups.pop(0).cut(width)

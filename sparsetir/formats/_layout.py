@@ -85,11 +85,14 @@ class PieceLayout:
             None,
             coordinates,
         )
-        rule._source, rule._slots = (None, SLOTS) if self.is_tiled else (SOURCE.title(), None)
-        ids = [level.indices or "" for level in self.levels if level.distinct]
+        rule._distinct = tuple(v.indices for v in self.levels if v.distinct and v.indices)
+        if self.is_tiled:
+            rule._slots = SLOTS
+            return rule
+        rule._source = SOURCE.title()
         outputs = rewrite.written_buffers(program.body) & set(program.buffers)
-        is_written = any(old[-1] in program.buffers[data].axes for data in outputs)
-        rule._distinct = (*ids, *[SOURCE] * (is_written and not self.is_tiled))
+        if any(old[-1] in program.buffers[data].axes for data in outputs):
+            rule._distinct += (SOURCE,)
         return rule
 
     def _description(self, old: Sequence[Axis]) -> Program:
@@ -102,18 +105,17 @@ class PieceLayout:
             length = old[level.dim].length
             if level.scale > 1:
                 length = (length if level.divides else length + (level.scale - 1)) // level.scale
-            if not level.indices:
-                length = next(size for size in (count, width, length) if size is not None)
+            if level.kind == "dense_variable":
+                length = count
+            elif level.kind == "dense_fixed" and width is not None:
+                length = width
+            per_row = width if count is None else count
             axes[level.name] = Axis(
                 level.name,
                 length,
                 axes.get(level.parent or ""),
                 nnz=count if level.indptr else None,
-                nnz_cols=None
-                if level.indptr or not level.indices
-                else width
-                if count is None
-                else count,
+                nnz_cols=per_row if level.kind == "sparse_fixed" else None,
                 indptr=level.indptr,
                 indices=level.indices,
                 idtype=self.idtype,

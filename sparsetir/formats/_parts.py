@@ -23,8 +23,8 @@ class Part:
     ``twins`` maps each rewritten buffer to its twin in the new format.
     """
 
-    def __init__(self, rule: FormatRewriteRule, program: Program) -> None:
-        self.rule, self.program = rule, program
+    def __init__(self, rule: FormatRewriteRule, program: Program, with_copies: bool) -> None:
+        self.rule, self.program, self.with_copies = rule, program, with_copies
         self.old = [self._find(program.axes, name, "axis") for name in rule.axes_before_rewrite]
         by_name = {buffer.name: buffer for buffer in program.buffers.values()}
         self.listed = [self._find(by_name, b, "sparse buffer") for b in rule.buffers_to_rewrite]
@@ -113,8 +113,9 @@ class Part:
         outputs = [b for b in outputs if self.first_dim(b) is not None and b not in self.listed]
         if not values:
             raise rule._refusal("the format declares no buffer")
-        for k, buffer in enumerate([*self.listed, *(outputs if rule._slots else ())]):
-            is_mapped = bool(rule._source or rule._slots)
+        is_mapped = bool(rule._source or rule._slots)
+        # A tile has no way back to an entry, so every per-entry output needs a twin.
+        for k, buffer in enumerate([*self.listed, *outputs] if rule._slots else self.listed):
             is_temporary = buffer.data not in set(self.program.params)
             # With each slot's source at hand, a result goes straight to its place.
             if rule._source and buffer.data in written:
@@ -126,7 +127,7 @@ class Part:
             over = [*buffer.axes[:dim], *self.new, *buffer.axes[dim + len(self.old) :]]
             twin = self._buffer(buffer.name, over, buffer.dtype if is_mapped else model.dtype)
             self.twins[buffer.data] = twin
-            if is_temporary or (is_mapped and buffer.data in written):
+            if is_temporary or (is_mapped and (self.with_copies or buffer.data in written)):
                 allocs.append(twin)
             else:
                 is_own = model.data not in params and not is_mapped
@@ -177,12 +178,13 @@ class Part:
         buffer, twin = self.program.buffers[data], self.twins[data]
         dim, by_entry = self.first_dim(buffer) or 0, self.rule._slots is not None
         variables = _variables((buffer if by_entry else twin).axes)
-        own = [var.var for var in variables]
-        count = len(self.old if by_entry else self.new)
-        middle, stmts = own[dim : dim + count], []
-        other = self._slot_of(middle) if by_entry else self.old_subscript(middle)
-        other = [*own[:dim], *other, *own[dim + count :]]
-        old, new = (own, other) if by_entry else (other, own)
+        walked = [var.var for var in variables]
+        end = dim + len(self.old if by_entry else self.new)
+        if by_entry:
+            old, new = walked, [*walked[:dim], *self._slot_of(walked[dim:end]), *walked[end:]]
+        else:
+            old, new = [*walked[:dim], *self.old_subscript(walked[dim:end]), *walked[end:]], walked
+        stmts = []
         name = f"{'restore' if back else 'rewrite'}_{twin.name}"
         marks = {PREPROCESS_KEY: True} if is_preprocess else {}
         value = nodes.load(twin.data, new) if back else nodes.load(data, old)
@@ -205,10 +207,8 @@ class Part:
     def _slot_of(self, entry: Sequence[Expr]) -> list[Expr]:
         """A tile's storage is led by its variable axis, which any sparse one hangs from."""
         layout, slot = Layout(tuple(self.new)), nodes.load(self.slots.data, entry)
-        subscript, tile = (
-            [nodes.integer(0)] * len(self.new),
-            slot // nodes.product(layout.shape[1:]),
-        )
+        subscript = [nodes.integer(0)] * len(self.new)
+        tile = slot // nodes.product(layout.shape[1:])
         subscript[layout.stored[0]] = position(tile)
         for k, dim in enumerate(layout.stored[1:], 1):
             digit = slot // nodes.product(layout.shape[k + 1 :]) % layout.shape[k]

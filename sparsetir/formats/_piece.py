@@ -3,12 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from sparsetir.errors import InputError
 from sparsetir.formats._layout import SLOTS, SOURCE, PieceLayout
 from sparsetir.formats._padding import chunks, taken
 from sparsetir.runtime.arrays import aligned, freeze, frozen, unfrozen
+from sparsetir.runtime.signature import Signature
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,30 @@ class Piece:
             elif level.count:
                 found[level.count] = self.arrays[level.indices or ""].shape[-1]
         return found
+
+    def arguments(self, signature: Signature, suffix: str) -> dict[str, Any]:
+        """The arrays and sizes that a kernel takes for the rule whose names end in ``suffix``."""
+        flat = {key: array.reshape(-1) for key, array in self.arrays.items()}
+        given = {key + suffix: value for key, value in (flat | self.counts()).items()}
+        given = {key: value for key, value in given.items() if key in signature.keywords}
+        if not given:
+            raise InputError(f"{signature.name} was not decomposed by the rule {suffix[1:]!r}")
+        for level in self.layout.levels:
+            built = signature.levels_by_name.get(level.name + suffix)
+            if built and level.kind == "dense_fixed" and level.width not in (None, built.length):
+                raise InputError(
+                    f"{signature.name} was decomposed with {built.length} as the length of "
+                    f"{built.name}, but this matrix has {level.width}"
+                )
+        slots = signature.keywords.get(SLOTS + suffix)
+        if slots is not None and slots.name in signature.distinct:
+            found = flat[SLOTS]
+            if np.unique(found).size < found.size:
+                raise InputError(
+                    f"the matrix repeats an entry, and {signature.name} needs the repeats apart, "
+                    "but a tile sums them; sum them first, or choose a format without tiles"
+                )
+        return given
 
     def values(self, in_row_order: np.ndarray) -> np.ndarray:
         """The values in their slots. Padding and gaps are 0, and a tile sums repeats."""

@@ -1,5 +1,6 @@
 """Finds the distinct columns, or block columns, in each window of rows."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -46,7 +47,7 @@ def stretches(indptr: np.ndarray) -> Iterator[tuple[int, int]]:
     """Ranges of whole rows that hold about a chunk of entries each."""
     marks = np.arange(0, int(indptr[-1]), CHUNK, dtype=indptr.dtype)
     cuts = np.unique([0, *np.searchsorted(indptr, marks), indptr.size - 1]).tolist()
-    return zip(cuts, cuts[1:], strict=False)  # noqa: RUF007
+    return itertools.pairwise(cuts)
 
 
 def rows_by_stretch(entries: Entries) -> Iterator[tuple[slice, np.ndarray]]:
