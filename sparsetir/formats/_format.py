@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
@@ -19,7 +19,7 @@ from sparsetir.formats._piece import Piece
 from sparsetir.formats._rule import FormatRewriteRule
 from sparsetir.ir.program import decode, only_function
 from sparsetir.runtime import Kernel
-from sparsetir.runtime.arrays import aligned, frozen, numpy_dtype
+from sparsetir.runtime.arrays import frozen, numpy_dtype
 from sparsetir.runtime.signature import Buffer, Signature
 from sparsetir.runtime.views import view_of
 
