@@ -47,6 +47,8 @@ def stored(
         entries, values = A._entries, A._given_values()
     else:
         entries, values = entries_of(A)
+    if values.dtype.kind in "cOSU":
+        raise InputError(f"A must hold real numbers, but holds {values.dtype}")
     name = _chosen(entries, known, options, sums) if format == "auto" else format
     if name in TILED and not sums:
         raise InputError(f"max and min cannot use {name}, in whose tiles a gap is a real zero")

@@ -21,3 +21,11 @@ def fetch(array):
     if array.dtype == torch.bfloat16:
         return array.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return array.cpu().numpy()
+
+
+def call(plan, x, values=None):
+    """Calls an SpMM. The output starts as NaN, so an element that is left out shows."""
+    out = put(np.full((plan.shape[0], plan.feat), np.nan, x.dtype), plan.target)
+    values = None if values is None else put(values, plan.target)
+    assert plan(put(x, plan.target), values, out=out) is out
+    return fetch(out)

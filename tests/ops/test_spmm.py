@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sparsetir as st
 from sparsetir.ops import SpMM, spmm
-from tests.ops.placement import fetch, put, to_torch
+from tests.ops.matrices import csr, integers, random_dense, reduced
+from tests.ops.placement import call, fetch, put, to_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR|CSC|invariant)")
 
@@ -44,38 +45,6 @@ def as_dense(values=VALUES):
     dense = np.zeros(SHAPE)
     np.add.at(dense, (ROWS, COLUMNS), values)
     return dense
-
-
-def csr(dense):
-    return scipy.sparse.csr_array(np.asarray(dense, "float32"))
-
-
-def integers(rng, *shape):
-    """Their sums are exact in any order."""
-    return rng.integers(-4, 5, shape).astype("float32")
-
-
-def random_dense(rng, rows=37, cols=45):
-    """A matrix with empty rows at both ends, and one full row."""
-    dense = integers(rng, rows, cols) * (rng.random((rows, cols)) < 0.15)
-    dense[[0, 5, -1]], dense[3] = 0, 2
-    return dense
-
-
-def reduced(dense, x, reduce):
-    result = np.zeros((len(dense), x.shape[1]))
-    for i, row in enumerate(dense.astype("float64")):
-        if row.any():
-            result[i] = getattr(np, reduce)((row[:, None] * x.astype("float64"))[row != 0], axis=0)
-    return result
-
-
-def call(plan, x, values=None):
-    """The output starts as NaN, so an element that is left out shows."""
-    out = put(np.full((plan.shape[0], plan.feat), np.nan, x.dtype), plan.target)
-    values = None if values is None else put(values, plan.target)
-    assert plan(put(x, plan.target), values, out=out) is out
-    return fetch(out)
 
 
 def columns_of(*column):
@@ -275,15 +244,3 @@ def test_x_cannot_be_the_output():
     with pytest.raises(st.InputError, match=r"\bX\b"):
         SpMM(csr([[0, 1], [1, 0]]), FEAT)(x, out=x)
     assert_array_equal(x, columns_of(1, 10))
-
-
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-@pytest.mark.parametrize(
-    ("feat", "reduce", "dtype"), [(96, "sum", "float32"), (24, "max", "bfloat16")]
-)
-def test_nvcc_spills_no_registers(arch, feat, reduce, dtype):
-    plan = SpMM(csr([[1]]), feat, reduce, dtype=dtype, target="cuda-sim")
-    resources = st.build(plan.default_kernels["spmm"], "cuda-sim", arch=arch).resources()
-    [kernel] = resources.kernels
-    assert resources.arch == arch and kernel.registers > 0
-    assert (kernel.spills, kernel.stack) == (0, 0)

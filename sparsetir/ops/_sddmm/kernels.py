@@ -1,6 +1,7 @@
 """From SDDMM's settings to its scheduled functions."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from tvm import IRModule
 from tvm.tirx import PrimFunc
@@ -81,25 +82,32 @@ def _over_rows(settings: Settings) -> PrimFunc:
 
 
 def _over_entries(settings: Settings) -> PrimFunc:
-    """Each lane sums its share of an entry's features, and shuffles join the shares."""
     sch = Schedule(RemovePreprocess()(_fused(settings)))
-    lanes = gpu_lanes(settings.feat, settings.options)
     entry, feature = sch.get_loops("sddmm0")
-    block, group, entry = sch.split(entry, [None, lanes.per_block, _ENTRIES_PER_GROUP])
+    _across_lanes(sch, "sddmm0", "Out", entry, feature, settings)
+    return sch.mod["main"]
+
+
+def _across_lanes(
+    sch: Schedule, block: str, output: str, entry: Any, feature: Any, settings: Settings
+) -> None:
+    """Each lane sums its share of an entry's features, and shuffles join the shares."""
+    lanes = gpu_lanes(settings.feat, settings.options)
+    batch, group, entry = sch.split(entry, [None, lanes.per_block, _ENTRIES_PER_GROUP])
     step, lane, vector = sch.split(feature, [None, lanes.count, lanes.vector])
     sch.reorder(lane, step, vector)
     shares = sch.rfactor(lane, -1)
     sch.set_scope(shares, 0, "local")
-    sch.reverse_compute_at("sddmm0", entry, preserve_unit_loops=True)
-    sch.write_at(entry, "sddmm0", "Out", "local")
+    sch.reverse_compute_at(block, entry, preserve_unit_loops=True)
+    sch.write_at(entry, block, output, "local")
     for buffer in ("X", "Y"):
         read_in_vectors(sch, shares, buffer, step)
     sch.unroll(vector)
-    sch.bind(block, "blockIdx.x")
+    sch.bind(batch, "blockIdx.x")
     sch.bind(group, "threadIdx.y")
     sch.bind(lane, "threadIdx.x")
-    sch.bind(sch.get_loops("sddmm0")[-2], "threadIdx.x")
-    return sch.mod["main"]
+    _, _, _, share, *_ = sch.get_loops(block)
+    sch.bind(share, "threadIdx.x")
 
 
 def _over_blocks(settings: Settings) -> PrimFunc:
@@ -117,6 +125,9 @@ def _over_blocks(settings: Settings) -> PrimFunc:
     sch = Schedule(lower_sparse_iter(sch.mod))
     if (cores := settings.tensor_cores) is not None:
         _on_tensor_cores(sch, f"{part}0", f"{sums}_{name}", settings, cores)
+    elif options.on_gpu:
+        *outer, feature = sch.get_loops(f"{part}0")
+        _across_lanes(sch, f"{part}0", f"{sums}_{name}", sch.fuse(*outer), feature, settings)
     return sch.mod["main"]
 
 

@@ -40,6 +40,9 @@ def _on_gpu(sch: Schedule, feat: int, options: Options) -> None:
         # The arithmetic may be narrower than a load: in float32 for halves, or scalar for a max.
         read_in_vectors(sch, "spmm1", "X", entry)
     _keep_in_registers(sch, lane, entry, vector)
+    if options.is_half:
+        # Left to itself, nvcc unrolls this loop until the wider sums spill.
+        sch.unroll(sch.split(entry, [None, 2])[1])
     sch.bind(block, "blockIdx.x")
     sch.bind(group, "threadIdx.y")
     sch.bind(tile, "blockIdx.y")
