@@ -1,5 +1,7 @@
 """Checks of a whole function that no single construct can make."""
 
+from collections.abc import Iterable
+
 from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
@@ -7,7 +9,7 @@ from sparsetir._tvm.nodes import Var
 from sparsetir.errors import ProgramError
 from sparsetir.ir.axis import DROPPED, Axis
 from sparsetir.ir.buffer import as_position
-from sparsetir.ir.program import Program, Stage
+from sparsetir.ir.program import DISTINCT_KEY, Program, Stage
 
 
 def verify(program: Program) -> None:
@@ -17,6 +19,7 @@ def verify(program: Program) -> None:
             f"says stage {program.stage.name}"
         )
     _check_positions(program)
+    _check_distinct(program)
     searched = [axis for axis in program.axes.values() if axis.name in program.searched]
     checked = [(axis, role) for axis in searched for role in ("indptr", "indices")]
     for axis, role in implied_arrays(program) + checked:
@@ -46,6 +49,18 @@ def verify(program: Program) -> None:
                 )
             if nodes.is_buffer(param) and program.stage != Stage.III:
                 _check_matched(program, param, axis, role)
+
+
+def _check_distinct(program: Program) -> None:
+    """A name that matches no parameter is allowed, since a pass may have dropped it."""
+    names = program.attrs.get(DISTINCT_KEY, ())
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise ProgramError(f"the attribute distinct must be a list of names, but is {names!r}")
+    listed = set(map(str, names))
+    for param in program.params:
+        is_listed = {param.name, program.handle_of(param)} & listed
+        if is_listed and nodes.is_buffer(param) and "int" not in nodes.dtype_of(param):
+            raise ProgramError(f"only an array of integers can be distinct, not {param.name}")
 
 
 def _check_positions(program: Program) -> None:

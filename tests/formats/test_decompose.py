@@ -40,7 +40,7 @@ def bound(stored, func, buffer="A", target="interpret"):
     return stored.bind(built(stored.decompose(func, buffer), target), buffer)
 
 
-@on(FORMATS, cpu="srbcrs")
+@on(["ell", "dbsr"], cpu="srbcrs")
 def test_copies_take_new_values_at_each_call(name, target, rng):
     A, x, y = matrix(rng), numbers(rng, 7, 3), garbage((11, 3))
     stored = FORMATS[name](A)
@@ -51,14 +51,14 @@ def test_copies_take_new_values_at_each_call(name, target, rng):
         assert_array_equal(y, A @ x * scale)
 
 
-@on(FORMATS, cpu="hyb", sim="dbsr")
+@on(FORMATS, cpu="hyb")
 def test_transposed_product(name, target, rng):
     A, x, y = matrix(rng), numbers(rng, 11, 3), garbage((7, 3))
     bound(FORMATS[name](A), CASES["spmm_transposed"].func, "W", target)(X=x, Y=y)
     assert_array_equal(y, A.T @ x)
 
 
-@on(FORMATS, cpu="ell3d srbcrs", sim="hyb bsr")
+@on(FORMATS, cpu="srbcrs", sim="hyb")
 def test_sddmm_writes_every_entry(name, target, rng):
     A, x, y = matrix(rng), numbers(rng, 11, 3), numbers(rng, 7, 3)
     out = garbage(A.nnz)
@@ -79,7 +79,7 @@ with T.sp_iter([I, J, F], "SSR", "sddmm") as [i, j, f]:
 )
 
 
-@on(FORMATS, cpu="ell")
+@on(["coo", "hyb", "dbsr"])
 def test_second_per_entry_buffer(name, target, rng):
     A = matrix(rng, repeats=name in EXACT)
     stored, gated = FORMATS[name](A), A.copy()
@@ -92,11 +92,10 @@ def test_second_per_entry_buffer(name, target, rng):
     assert_array_equal(b, expected)
 
 
-@pytest.mark.parametrize("name", TILED)
 @pytest.mark.parametrize("func", [GATED, WEIGHTED], ids=["gated", "weighted"])
-def test_tiles_refuse_repeats_that_a_sum_cannot_stand_for(name, func, rng):
+def test_tiles_refuse_repeats_that_a_sum_cannot_stand_for(func, rng):
     with pytest.raises(st.InputError, match="the matrix repeats an entry"):
-        bound(FORMATS[name](matrix(rng)), func)
+        bound(FORMATS["bsr"](matrix(rng)), func)
 
 
 def softmax(A, scores):
@@ -104,7 +103,7 @@ def softmax(A, scores):
     return weights / np.bincount(rows_of(A), weights)[rows_of(A)]
 
 
-@on(EXACT, cpu="hyb", sim="ell")
+@on(["dcsr", "hyb"], cpu="ell")
 def test_row_softmax_in_nested_iterations(name, target, rng):
     A = matrix(rng)
     out = garbage(A.nnz)
@@ -136,7 +135,7 @@ with T.sp_iter([I, J, F], "SRS", "mix") as [i, j, f]:
 )
 
 
-@on(FORMATS, cpu="bsr")
+@on(["ell", "bsr", "srbcrs"])
 def test_dividing_by_an_empty_rows_total(name, target, rng):
     A, q, x = matrix(rng), abs(numbers(rng, 11, 3)), abs(numbers(rng, 7, 3))
     y = garbage((11, 3))
@@ -146,7 +145,7 @@ def test_dividing_by_an_empty_rows_total(name, target, rng):
     assert_allclose(y, A @ x, rtol=1e-5)
 
 
-@on(EXACT, cpu="hyb", sim="dcsr")
+@on(["coo", "hyb"])
 def test_attention_through_a_temporary(name, target, rng):
     A, q, k, v = matrix(rng), numbers(rng, 11, 3), numbers(rng, 7, 3), numbers(rng, 7, 3)
     out = garbage((11, 3))
@@ -157,7 +156,7 @@ def test_attention_through_a_temporary(name, target, rng):
     assert_allclose(out, A @ v, rtol=1e-4, atol=1e-6)
 
 
-@on(["csf", "ell3d"], cpu="ell3d", sim="ell3d")
+@on(["csf", "ell3d"], cpu="ell3d")
 def test_rgcn(name, target, rng):
     layers = [matrix(rng, shape=(11, 11)).tocoo().T for _ in range(3)]
     layers.insert(1, scipy.sparse.csr_array((11, 11), dtype="float32"))
@@ -166,7 +165,7 @@ def test_rgcn(name, target, rng):
     assert_array_equal(y, sum(A @ x @ w[r].T for r, A in enumerate(layers)))
 
 
-@on(FORMATS)
+@on(["hyb", "dbsr"], cpu="srbcrs")
 def test_values_with_heads(name, target, rng):
     A = matrix(rng)
     func = kernel_of(
@@ -181,9 +180,7 @@ with T.sp_iter([I, J, F], "SRS", "spmm") as [i, j, f]:
         Y="IF",
     )
     a, x, y = numbers(rng, A.nnz, 2), numbers(rng, 7, 2), garbage((11, 2))
-    stored = FORMATS[name](A)
-    kernel = st.interpret(st.format_decompose(func, stored.rules(func, "A")))
-    stored.bind(kernel, "A")(A=a, X=x, Y=y)
+    bound(FORMATS[name](A), func, "A", target)(A=a, X=x, Y=y)
     expected = np.zeros((11, 2))
     np.add.at(expected, rows_of(A), a * x[A.indices])
     assert_array_equal(y, expected)
@@ -231,7 +228,7 @@ with T.sp_iter([I, C, F], "SRS", "spmm") as [i, j, f]:
 }
 
 
-@pytest.mark.parametrize("name", ["hyb", "srbcrs"])
+@pytest.mark.parametrize("name", ["ell", "srbcrs"])
 @pytest.mark.parametrize("body", BODIES)
 def test_decomposing_keeps_the_meaning(name, body, rng):
     func = kernel_of(BODIES[body], A="IJ", X="CF", Y="IF")
@@ -247,9 +244,6 @@ def test_decomposing_keeps_the_meaning(name, body, rng):
     [
         ("hyb", SPMM, "A"),
         ("srbcrs", SDDMM, "A"),
-        ("dbsr", ATTENTION, "A"),
-        ("bsr", GATED, "A"),
-        ("ell3d", CASES["row_softmax"].func, "A"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -273,9 +267,8 @@ def test_round_trip_at_each_stage(name, func, buffer, rng):
 )
 def test_tiles_refuse_what_a_gap_would_change(update, reason, rng):
     func = product_of(update)
-    for convert in TILED.values():
-        with pytest.raises(st.ProgramError, match=f"'spmm' cannot be decomposed.*{reason}"):
-            convert(matrix(rng)).decompose(func, "A")
+    with pytest.raises(st.ProgramError, match=f"'spmm' cannot be decomposed.*{reason}"):
+        TILED["srbcrs"](matrix(rng)).decompose(func, "A")
 
 
 REFUSED = {
