@@ -2,6 +2,9 @@
 
 import contextlib
 import inspect
+import linecache
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -68,6 +71,16 @@ def emit(name: str, func: tirx.PrimFunc) -> None:
             builder.arg(param.name, param)
         builder.func_attr({key: value for key, value in func.attrs.items() if key != "s_tir"})
         builder.add_to_parent(func.body)
+
+
+def call_stack() -> list[inspect.FrameInfo]:
+    """The caller's ``inspect.stack()``, which itself searches all modules for every frame."""
+    frames = []
+    for frame, number in traceback.walk_stack(sys._getframe(1)):
+        file, name = frame.f_code.co_filename, frame.f_code.co_name
+        line = linecache.getline(file, number, frame.f_globals)
+        frames.append(inspect.FrameInfo(frame, file, number, name, [line] if line else None, 0))
+    return frames
 
 
 def parse_decorated(

@@ -1,12 +1,13 @@
 """Proofs about integer expressions, under the ranges and conditions that surround them."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm import ir, sym, tirx
 
-from sparsetir._tvm import nodes
+from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Var
 
 _UNBOUNDED = 2**31 - 1
@@ -29,6 +30,11 @@ class Facts:
     def extent(self, var: Expr) -> Expr | None:
         return next((extent for known, extent in self.extents if known.same_as(var)), None)
 
+    @functools.cached_property
+    def _simple_conditions(self) -> list[Expr]:
+        """TVM takes exponential time over nested choices, and learns nothing from them."""
+        return [test for test in self.conditions if not rewrite.find(test, nodes.Call)]
+
     @contextlib.contextmanager
     def _analyzer(self) -> Iterator[sym.Analyzer]:
         analyzer = sym.Analyzer()
@@ -39,7 +45,7 @@ class Facts:
                 analyzer.bind(var, span, allow_override=True)
                 if nodes.as_int(extent) is None:
                     stack.enter_context(analyzer.constraint_scope(var < extent))
-            for condition in self.conditions:
+            for condition in self._simple_conditions:
                 stack.enter_context(analyzer.constraint_scope(condition))
             yield analyzer
 

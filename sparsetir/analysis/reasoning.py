@@ -61,6 +61,7 @@ class Place(Inequalities):
         self.atoms = atoms
         self._seen: set[int] = set()
         self._zeros: set[Var] = set()
+        self._counts: list[tuple[Poly, Poly]] = []
         for var, extent in facts.extents:
             if nodes.as_int(extent) == 1:
                 self._zeros.add(var)
@@ -69,6 +70,7 @@ class Place(Inequalities):
             bound = self.poly(extent)
             self.assume(self.poly(var))
             self.assume(bound - self.poly(var) - 1)
+            self._counts.append((self.poly(var), bound))
         for condition in facts.conditions:
             self._assume_condition(condition)
 
@@ -151,8 +153,18 @@ class Place(Inequalities):
             remainder = value if atom.kind == "mod" else dividend - value * divisor
             if atom.kind == "div" and self.proves(dividend):
                 self.assume(value)
+            if atom.kind == "div":
+                self._learn_quotient(dividend, divisor, value)
             self.assume(remainder)
             self.assume(divisor - remainder - 1)
+
+    def _learn_quotient(self, dividend: Poly, divisor: Poly, value: Poly) -> None:
+        """A fused loop of ``m * n`` steps, divided by ``n``, stays below ``m``."""
+        for counter, count in self._counts:
+            if counter == dividend and (term := divisor.single_term) is not None:
+                whole, rest = count.split(term)
+                if rest == Poly():
+                    self.assume(whole - value - 1)
 
     def _learn_order(self, atom: Atom, value: Poly) -> None:
         for number in self._seen:

@@ -2,19 +2,44 @@
 
 import functools
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypedDict
 
+from tvm import IRModule
 from tvm.tirx import PrimFunc
 
 from sparsetir.backend import build, target_name
 from sparsetir.errors import InputError
+from sparsetir.ops import _spec
 from sparsetir.ops._options import options_of
-from sparsetir.runtime import Kernel, arrays
+from sparsetir.runtime import Kernel, arrays, workspace
 from sparsetir.runtime.views import view_of
 
 # Takes the settings on which a kernel depends, and gives the scheduled function.
 Recipe = Callable[..., PrimFunc]
+# Gives a kernel the plan's structure.
+Binder = Callable[[Kernel], Kernel]
+
+
+class Common(TypedDict, total=False):
+    """The keywords that every plan takes."""
+
+    dtype: Any
+    target: str
+    deterministic: bool
+    kernels: Mapping[str, Any] | None
+    arch: str | None
+
+
+@dataclass(frozen=True)
+class Applicability:
+    """True if a configuration is supported. Otherwise ``reason`` says why it is not."""
+
+    reason: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.reason is None
 
 
 @functools.lru_cache(maxsize=256)
@@ -23,30 +48,105 @@ def _scheduled(recipe: Recipe, settings: tuple[Any, ...]) -> PrimFunc:
 
 
 @functools.lru_cache(maxsize=256)
-def _built(recipe: Recipe, settings: tuple[Any, ...], target: str, arch: str | None) -> Kernel:
+def built(recipe: Recipe, settings: tuple[Any, ...], target: str, arch: str | None) -> Kernel:
     return build(_scheduled(recipe, settings), target, arch)
 
 
 class Plan:
-    """An operator for one structure. Its kernels serve every structure, and are built once."""
+    """An operator for one structure. Its kernels serve every structure, and are built once.
 
-    def __init__(self, dtype: Any, target: str, deterministic: bool, arch: str | None) -> None:
+    A subclass checks its arguments, calls ``_define`` for each kernel, and then ``_ready``.
+    """
+
+    operator: ClassVar[str]
+    _is_trial = False
+
+    def __init_subclass__(cls) -> None:
+        if "operator" in vars(cls):
+            _spec.OPERATORS.setdefault(cls.operator, cls)
+
+    def __init__(
+        self,
+        dtype: Any = "float32",
+        target: str = "cpu",
+        deterministic: bool = False,
+        kernels: Mapping[str, Any] | None = None,
+        arch: str | None = None,
+    ) -> None:
         self._options = options_of(dtype, target, deterministic)
         self.dtype, self.target = self._options.dtype, target_name(target)
         self.deterministic, self._arch = self._options.deterministic, arch
+        self._replacements = dict(kernels or {})
         self._recipes: dict[str, tuple[Recipe, tuple[Any, ...]]] = {}
+        self._kernels: dict[str, Kernel] = {}
+
+    @classmethod
+    def is_applicable(cls, *args: Any, **kwargs: Any) -> Applicability:
+        """Whether the plan can be made with these arguments. Nothing is compiled."""
+        trial = cls.__new__(cls)
+        trial._is_trial = True
+        try:
+            cls.__init__(trial, *args, **kwargs)
+        except InputError as error:
+            return Applicability(str(error))
+        return Applicability()
+
+    @property
+    def program(self) -> PrimFunc:
+        """The operator at stage I."""
+        return self._settings.program()
+
+    _settings: Any
 
     @property
     def default_kernels(self) -> dict[str, PrimFunc]:
-        """The scheduled functions that the plan builds, by their roles."""
+        """The scheduled functions that the plan builds, by the roles that ``kernels`` replaces."""
         return {role: _scheduled(*made_by) for role, made_by in self._recipes.items()}
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        """The plan as JSON-able data, structure included, for ``from_spec``."""
+        common = {"dtype": self.dtype, "target": self.target, "deterministic": self.deterministic}
+        return _spec.encode(self.operator, {**self._arguments(), **common, "arch": self._arch})
+
+    @functools.cached_property
+    def workspace_size(self) -> int:
+        """The most bytes that a call needs besides its arguments and its result."""
+        return self._workspace_size(lambda role: self._kernel(role)._on_paper())
+
+    def _arguments(self) -> dict[str, Any]:
+        """The operator's own arguments, from which it can be planned again."""
+        raise NotImplementedError
+
+    def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
+        """``kernel`` gives a role's kernel, which can be bound with no GPU."""
+        raise NotImplementedError
 
     def _define(self, role: str, recipe: Recipe, *settings: Any) -> None:
         self._recipes[role] = (recipe, settings)
 
+    def _ready(self, main: str) -> None:
+        """Builds the main kernel now, and any other when a call first needs it."""
+        for role, given in self._replacements.items():
+            if role not in self._recipes:
+                raise InputError(f"kernels may replace {', '.join(self._recipes)}, not {role!r}")
+            if not isinstance(given, PrimFunc | IRModule | Kernel):
+                raise InputError(f"kernels[{role!r}] must be a function or a built kernel")
+        if not self._is_trial:
+            self._kernel(main)
+
     def _kernel(self, role: str, target: str | None = None) -> Kernel:
-        where = (self.target, self._arch) if target is None else (target, None)
-        return _built(*self._recipes[role], *where)
+        """``target`` is for a kernel that runs on the host whatever the plan's target is."""
+        if role not in self._kernels:
+            where = (self.target, self._arch) if target is None else (target, None)
+            given = self._replacements.get(role)
+            if given is None:
+                given = built(*self._recipes[role], *where)
+            kernel = given if isinstance(given, Kernel) else build(given, *where)
+            if kernel.target != where[0]:
+                raise InputError(f"kernels[{role!r}] is built for {kernel.target}, not {where[0]}")
+            self._kernels[role] = kernel
+        return self._kernels[role]
 
     def _empty(self, shape: tuple[int, ...], like: Any, label: str) -> Any:
         """A result of the kind, and on the device, of the argument ``like``."""
@@ -54,17 +154,33 @@ class Plan:
             view_of(like, label)
         return arrays.empty(shape, self.dtype, like)
 
+    def _within(self, memory: Any, *args: Any) -> Any:
+        """Makes the call again, with its temporaries in ``memory``."""
+        device = "cuda" if self.target == "cuda" else "cpu"
+        with workspace.lent(memory, self.workspace_size, device, list(args)):
+            return self(*args)  # type: ignore[operator]
+
+
+def scratch(count: int, dtype: str, like: Any, label: str) -> Any:
+    """A flat temporary beside the argument ``like``, in the call's workspace if it has one."""
+    view, arena = view_of(like, label), workspace.CURRENT.get()
+    lent = None if arena is None else arena.array(count, dtype, view.device)
+    return arrays.empty((count,), dtype, view.array) if lent is None else lent
+
 
 def renamed(error: InputError, **names: str) -> InputError:
     """A kernel's complaint, with its buffers called as the plan's caller knows them."""
 
     def rename(label: re.Match[str]) -> str:
-        return names.get(label[1], label[0])
+        return names.get(label[1], label[1])
 
     return InputError(re.sub(r"(\w+) \(parameter \w+\)", rename, str(error)))
 
 
 def require_shape(array: Any, shape: tuple[int, ...], label: str) -> None:
     """A kernel would take the array flat too, and so misread one that is transposed."""
-    if (actual := getattr(array, "shape", None)) is not None and tuple(actual) != shape:
-        raise InputError(f"{label} must have shape {shape}, but has shape {tuple(actual)}")
+    actual = getattr(array, "shape", None)
+    if (view_of(array, label).shape if actual is None else tuple(actual)) != shape:
+        raise InputError(
+            f"{label} must have shape {shape}, but has shape {view_of(array, label).shape}"
+        )

@@ -9,8 +9,9 @@ from sparsetir.formats import Format
 from sparsetir.formats._entries import grouped, index_type
 from sparsetir.formats._layout import SLOTS, SOURCE
 from sparsetir.formats._padding import taken
+from sparsetir.ops._plan import scratch
 from sparsetir.runtime import Kernel, arrays
-from sparsetir.runtime.views import view_of
+from sparsetir.runtime.workspace import padded
 
 # Keeps each piece's values aligned for the widest loads.
 _STEP = 32
@@ -45,11 +46,17 @@ class SlotValues:
             if entries.order is not None:
                 self.gather = kernel("gather").bind(source=arrays.frozen(own), nnz=entries.nnz)
 
+    @property
+    def workspace_size(self) -> int:
+        if self.gather is None:
+            return 0
+        return padded(self.size * arrays.numpy_dtype(self.dtype).itemsize) + self.gather.workspace_size
+
     def __call__(self, values: Any) -> dict[str, Any]:
         """The kernel's buffers of values, by name."""
         if self.gather is None:
             return {"A": values}
-        slots = arrays.empty((self.size,), self.dtype, view_of(values, "values").array)
+        slots = scratch(self.size, self.dtype, values, "values")
         self.gather(values, slots)
         return {name: slots[span] for name, span in self.spans.items()}
 

@@ -4,10 +4,20 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sparsetir.runtime import arguments, arrays, overlap, placement, shortcut, structure
+from sparsetir.errors import InputError
+from sparsetir.runtime import (
+    arguments,
+    arrays,
+    overlap,
+    placement,
+    shortcut,
+    sizes,
+    structure,
+    workspace,
+)
 from sparsetir.runtime.arguments import Arguments
 from sparsetir.runtime.executor import Executor
-from sparsetir.runtime.launch import Launch, launcher
+from sparsetir.runtime.launch import Launch, launcher, workspace_needs
 from sparsetir.runtime.scalars import Number
 from sparsetir.runtime.shortcut import Shortcut
 from sparsetir.runtime.signature import Parameter, Signature
@@ -74,6 +84,21 @@ class Kernel:
     def source(self) -> str:
         """The generated code: CUDA C++ or LLVM IR."""
         return self.executor.source
+
+    @property
+    def workspace_size(self) -> int:
+        """The bytes that a call allocates for temporaries. The sizes must be bound."""
+        values = arguments.sizes_of(self.signature, self._bound)
+        needed = sizes.names_in(*(buffer.count for buffer in self.signature.workspaces))
+        if missing := [name for name in needed if name not in values]:
+            raise InputError(f"the workspace depends on {', '.join(missing)}; bind those first")
+        return sum(map(workspace.padded, workspace_needs(self.signature, values)))
+
+    def _on_paper(self) -> "Kernel":
+        """An unbound twin that binds on the host, to be asked for sizes and never called."""
+        executor = copy.copy(self.executor)
+        executor.device = "cpu"
+        return Kernel(self.signature, executor)
 
     def resources(self) -> Any:
         """What the CUDA compiler reports: registers, spills, shared memory and instructions."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsetir.runtime import arrays, cuda, sizes
+from sparsetir.runtime import arrays, cuda, sizes, workspace
 from sparsetir.runtime.executor import Region
 from sparsetir.runtime.scalars import Number
 from sparsetir.runtime.signature import Signature
@@ -25,11 +25,7 @@ def launcher(
     """``run`` for these sizes, wrapped only in the steps that it needs."""
     launch: Launch = _with_regions(run, signature, values) if with_regions else run
     if signature.workspaces:
-        needs = [
-            (sizes.evaluate(w.count, values) * w.itemsize, max(w.alignment, arrays.ALIGNMENT))
-            for w in signature.workspaces
-        ]
-        launch = _with_workspaces(launch, needs, _on_host if device == "cpu" else _on_gpu(device))
+        launch = _with_workspaces(launch, workspace_needs(signature, values), device)
     return launch if device == "cpu" else _within(launch, cuda.launch_scope(device))
 
 
@@ -51,13 +47,23 @@ def _with_regions(
     return launch
 
 
-def _with_workspaces(inner: Launch, needs: list[tuple[int, int]], allocate: _Allocate) -> Launch:
+def workspace_needs(signature: Signature, values: Mapping[str, Number]) -> list[int]:
+    """The bytes of each workspace."""
+    return [sizes.evaluate(w.count, values) * w.itemsize for w in signature.workspaces]
+
+
+def _with_workspaces(inner: Launch, needs: list[int], device: str) -> Launch:
+    allocate = _on_host if device == "cpu" else _on_gpu(device)
+
     def launch(args: list[Any]) -> Any:
-        alive = []
-        for nbytes, alignment in needs:
-            storage, address = allocate(nbytes + alignment)
+        alive, arena = [], workspace.CURRENT.get()
+        for nbytes in needs:
+            if arena is not None and (start := arena.take(nbytes, device)) is not None:
+                args.append(arena.view.address + start)
+                continue
+            storage, address = allocate(workspace.padded(nbytes))
             alive.append(storage)
-            args.append(address + -address % alignment)
+            args.append(address + -address % arrays.ALIGNMENT)
         return inner(args)
 
     return launch

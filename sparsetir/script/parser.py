@@ -1,7 +1,6 @@
 """``T.prim_func``: TVM's own parser, with checks that point at the user's source."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,7 +35,7 @@ def prim_func(
     """Parses the decorated function into a ``PrimFunc``."""
     if not s_tir:
         raise ProgramError("sparsetir's T.prim_func always has blocks; use TVM's for s_tir=False")
-    stack = inspect.stack()
+    stack = parsing.call_stack()
 
     def decorate(function: Callable[..., Any]) -> Any:
         return parsing.parse_decorated(function, stack, check_well_formed)
@@ -212,6 +211,8 @@ class _Checks:
             or (isinstance(index, doc.Name) and isinstance(self._value(index), list | tuple))
             for index in indices
         )
+        # A function of the user's own may give a whole tuple.
+        unpacked |= isinstance(node.slice, doc.Call) and isinstance(node.slice.func, doc.Name)
         rank = len(buffer.ty.shape)
         if (sparse or self.declarations.variables) and len(indices) != rank and not unpacked:
             axes = f" ({', '.join(axis.name for axis in sparse.axes)})" if sparse else ""

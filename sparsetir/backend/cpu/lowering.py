@@ -6,6 +6,7 @@ from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt
 from sparsetir.analysis.accesses import is_atomic, outputs_of
 from sparsetir.backend.cpu.bfloat16 import without_bfloat16
+from sparsetir.backend.cpu.exponential import with_inline_exp
 from sparsetir.backend.loops.atomics import map_atomics, swap_loop, update_of
 from sparsetir.backend.loops.nans import with_nans_kept
 from sparsetir.backend.loops.tidy import as_branch, can_fault
@@ -31,7 +32,9 @@ def lower_atomics(stmt: Stmt) -> Stmt:
 
 def finish(func: tirx.PrimFunc) -> tirx.PrimFunc:
     body = rewrite.transform(
-        with_nans_kept(without_bfloat16(func.body)), (tirx.And, tirx.Or), _short_circuit
+        with_inline_exp(with_nans_kept(without_bfloat16(func.body))),
+        (tirx.And, tirx.Or),
+        _short_circuit,
     )
     body = rewrite.transform(body, tirx.AllocBuffer, _allocation)
     # TVM passes these to the allocator of large temporaries.

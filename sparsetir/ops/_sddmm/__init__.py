@@ -1,19 +1,19 @@
 """The dot products of rows of two dense matrices, at the entries of a sparse one."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Unpack
 
 import numpy as np
-from tvm.tirx import PrimFunc
 
 from sparsetir.errors import InputError
 from sparsetir.ops import _programs
 from sparsetir.ops._options import count, dtype_name, width_of
-from sparsetir.ops._plan import Plan, renamed, require_shape
+from sparsetir.ops._plan import Common, Plan, renamed, require_shape, scratch
 from sparsetir.ops._sddmm.kernels import Settings, row_search, scheduled
 from sparsetir.ops._storage import stored
 from sparsetir.runtime import Kernel, arrays
-from sparsetir.runtime.views import view_of
+from sparsetir.runtime.workspace import padded
 
 FORMATS = ("csr", "bsr")
 
@@ -21,36 +21,31 @@ FORMATS = ("csr", "bsr")
 class SDDMM(Plan):
     """``X[row] · Y[col]`` for each entry of ``A``, in the order in which ``A`` stores them."""
 
+    operator = "sddmm"
+
     def __init__(
         self,
         A: Any,
         feat: int,
         format: str = "auto",
-        *,
-        dtype: Any = "float32",
-        target: str = "cpu",
-        deterministic: bool = False,
-        arch: str | None = None,
+        **options: Unpack[Common],
     ) -> None:
-        super().__init__(dtype, target, deterministic, arch)
-        self.feat, options = count(feat, "feat"), self._options
+        super().__init__(**options)
+        self.feat, chosen = count(feat, "feat"), self._options
         # Only tensor cores make whole blocks cheaper than their entries.
-        is_plain = format == "auto" and not (options.on_gpu and options.is_half)
-        self._matrix, storage = stored(A, "csr" if is_plain else format, FORMATS, options)
+        is_plain = format == "auto" and not (chosen.on_gpu and chosen.is_half)
+        self._matrix, storage = stored(A, "csr" if is_plain else format, FORMATS, chosen)
         self.shape, self.nnz, self.format = self._matrix.shape, self._matrix.nnz, storage.name
-        self._settings = Settings(self.feat, options, storage)
+        self._settings = Settings(self.feat, chosen, storage)
         self._define("sddmm", scheduled, self._settings)
-        if options.on_gpu and not storage.is_tiled:
+        if chosen.on_gpu and not storage.is_tiled:
             self._define("row_search", row_search, self._settings)
         self._define("gather", _programs.gather, self.dtype, storage.idtype)
-        self._kernel("sddmm")
+        self._ready("sddmm")
 
-    @property
-    def program(self) -> PrimFunc:
-        """The operator at stage I."""
-        return self._settings.program()
-
-    def __call__(self, X: Any, Y: Any, out: Any = None) -> Any:
+    def __call__(self, X: Any, Y: Any, out: Any = None, workspace: Any = None) -> Any:
+        if workspace is not None:
+            return self._within(workspace, X, Y, out)
         if out is None:
             out = self._empty((self.nnz,), X, "X")
         try:
@@ -58,12 +53,20 @@ class SDDMM(Plan):
                 self._bound(X=X, Y=Y, Out=out)
             else:
                 require_shape(out, (self.nnz,), "out")
-                by_row = self._empty((self.nnz,), view_of(X, "X").array, "X")
+                by_row = scratch(self.nnz, self.dtype, X, "X")
                 self._bound(X=X, Y=Y, Out=by_row)
                 self._to_given_order(by_row, out)
         except InputError as error:
             raise renamed(error, X="X", Y="Y", Out="out") from None
         return out
+
+    def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
+        own = self._matrix._bound(kernel("sddmm"), "Out", self.format != "csr", False).workspace_size
+        is_in_order = self._matrix._entries.order is None
+        return own + (0 if is_in_order else padded(self.nnz * self._options.itemsize))
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"A": self._matrix, "feat": self.feat, "format": self.format}
 
     @functools.cached_property
     def _bound(self) -> Kernel:

@@ -1,14 +1,14 @@
 """A sparse matrix times a dense one."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Unpack
 
-from tvm.tirx import PrimFunc
 
 from sparsetir.errors import InputError
 from sparsetir.ops import _programs
 from sparsetir.ops._options import choice, count, dtype_name, width_of
-from sparsetir.ops._plan import Plan, renamed, require_shape
+from sparsetir.ops._plan import Common, Plan, renamed, require_shape
 from sparsetir.ops._spmm.kernels import Settings, scheduled
 from sparsetir.ops._storage import stored
 from sparsetir.ops._values import SlotValues, gather_idtype
@@ -24,19 +24,17 @@ class SpMM(Plan):
     ``reduce`` joins the products of a row by "sum", "mean", "max" or "min". An empty row gives 0.
     """
 
+    operator = "spmm"
+
     def __init__(
         self,
         A: Any,
         feat: int,
         reduce: str = "sum",
         format: str = "auto",
-        *,
-        dtype: Any = "float32",
-        target: str = "cpu",
-        deterministic: bool = False,
-        arch: str | None = None,
+        **options: Unpack[Common],
     ) -> None:
-        super().__init__(dtype, target, deterministic, arch)
+        super().__init__(**options)
         self.feat, self.reduce = count(feat, "feat"), choice(reduce, REDUCERS, "reduce")
         matrix, storage = stored(A, format, FORMATS, self._options, reduce in ("sum", "mean"))
         self._matrix, self.format = matrix._as(self.dtype), storage.name
@@ -45,15 +43,12 @@ class SpMM(Plan):
         self._define("spmm", scheduled, self._settings)
         role = "gather_sums" if storage.is_tiled else "gather"
         self._define(role, getattr(_programs, role), self.dtype, gather_idtype(matrix))
-        self._kernel("spmm")
+        self._ready("spmm")
 
-    @property
-    def program(self) -> PrimFunc:
-        """The operator at stage I."""
-        return self._settings.program()
-
-    def __call__(self, X: Any, values: Any = None, out: Any = None) -> Any:
+    def __call__(self, X: Any, values: Any = None, out: Any = None, workspace: Any = None) -> Any:
         """``values`` stands in for those of ``A``, in the order in which it stores its entries."""
+        if workspace is not None:
+            return self._within(workspace, X, values, out)
         if out is None:
             is_vector = self.feat == 1 and len(getattr(X, "shape", ())) == 1
             out = self._empty((self.shape[0], self.feat)[: 2 - is_vector], X, "X")
@@ -66,6 +61,13 @@ class SpMM(Plan):
         except InputError as error:
             raise renamed(error, X="X", Y="out", A="values", Values="values") from None
         return out
+
+    def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
+        own = self._matrix._bound(kernel("spmm"), "A", self.format != "csr", False).workspace_size
+        return own + SlotValues(self._matrix, self.format, self.dtype, kernel).workspace_size
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"A": self._matrix, "feat": self.feat, "reduce": self.reduce, "format": self.format}
 
     def _bound(self, values: bool) -> Kernel:
         return self._matrix._bound(self._kernel("spmm"), "A", self.format != "csr", values)

@@ -1,0 +1,143 @@
+"""Attention over the entries of a mask."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import numpy as np
+
+from sparsetir.errors import InputError
+from sparsetir.formats import BSR, Format
+from sparsetir.formats._entries import Entries, entries_of
+from sparsetir.formats._layout import SLOTS
+from sparsetir.formats._padding import chunks
+from sparsetir.formats._windows import windows_of
+from sparsetir.ops._attention.kernels import Settings, scheduled
+from sparsetir.ops._attention.program import BLOCK
+from sparsetir.ops._options import Options, choice, count, dtype_name
+from sparsetir.ops._plan import Common, Plan, renamed
+from sparsetir.runtime import Kernel
+from sparsetir.runtime.arrays import frozen
+from sparsetir.runtime.views import view_of
+
+# The share of its blocks that a mask must fill for dense arithmetic to pay.
+_LEAST_DENSITY = 0.25
+# Past this, a warp's tiles do not fit in shared memory.
+_WIDEST_GPU_HEAD = 128
+
+
+class SparseAttention(Plan):
+    """Each query attends to the keys at which ``mask`` stores an entry, whatever its value.
+
+    ``format`` is "csr", "bsr" or "auto". In blocks, as in dense attention, an Inf or NaN in ``V``
+    reaches the queries that the mask hides it from.
+    """
+
+    operator = "sparse_attention"
+
+    def __init__(
+        self,
+        mask: Any,
+        heads: int,
+        head_dim: int,
+        kv_heads: int | None = None,
+        scale: float | None = None,
+        format: str = "auto",
+        **options: Unpack[Common],
+    ) -> None:
+        super().__init__(**options)
+        self.heads, self.head_dim = count(heads, "heads"), count(head_dim, "head_dim")
+        self.kv_heads = self.heads if kv_heads is None else count(kv_heads, "kv_heads")
+        if self.heads % self.kv_heads:
+            raise InputError(f"kv_heads is {kv_heads}, which does not divide heads, {heads}")
+        if scale is not None and not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
+            raise InputError(f"scale must be a finite number, not {scale!r}")
+        self.scale = self.head_dim**-0.5 if scale is None else float(scale)
+        entries = mask._entries if isinstance(mask, Format) else entries_of(mask, "mask")[0]
+        self._entries, self.shape, self.nnz = entries, entries.shape, entries.nnz
+        self.format = _format_for(entries, format, self.head_dim, self._options)
+        self._structure = {"indptr": entries.indptr, "indices": entries.indices, "nnz": entries.nnz}
+        if self.format == "bsr":
+            self._structure = _blocks_of(entries, self._options.accumulator)
+        sizes = (self.heads, self.kv_heads, self.head_dim)
+        idtype = self._structure["indices"].dtype.name
+        self._settings = Settings(*sizes, self._options, idtype, self.format == "bsr")
+        self._define("attention", scheduled, self._settings)
+        self._ready("attention")
+
+    def __call__(self, Q: Any, K: Any, V: Any, out: Any = None, workspace: Any = None) -> Any:
+        """``Q`` is ``[queries, heads, head_dim]``; ``K`` and ``V`` have ``kv_heads`` heads."""
+        if workspace is not None:
+            return self._within(workspace, Q, K, V, out)
+        if out is None:
+            out = self._empty((self.shape[0], self.heads, self.head_dim), Q, "Q")
+        try:
+            self._with_structure(Q=Q, K=K, V=V, Out=out)
+        except InputError as error:
+            raise renamed(error, Out="out") from None
+        return out
+
+    def _bound(self, kernel: Kernel) -> Kernel:
+        return kernel.bind(
+            rows=self.shape[0], cols=self.shape[1], scale=self.scale, **self._structure
+        )
+
+    @functools.cached_property
+    def _with_structure(self) -> Kernel:
+        return self._bound(self._kernel("attention"))
+
+    def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
+        return self._bound(kernel("attention")).workspace_size
+
+    def _arguments(self) -> dict[str, Any]:
+        own = {
+            key: getattr(self, key) for key in ("heads", "head_dim", "kv_heads", "scale", "format")
+        }
+        return {"mask": Format(self._entries, np.ones(self.nnz, bool), []), **own}
+
+
+def _format_for(entries: Entries, format: str, head_dim: int, options: Options) -> str:
+    has_blocks = not options.on_gpu or (options.is_half and head_dim <= _WIDEST_GPU_HEAD)
+    if choice(format, ("auto", "csr", "bsr"), "format") == "bsr" and not has_blocks:
+        raise InputError(
+            "on a GPU, blocks run on tensor cores, which need float16 or bfloat16 and a head_dim "
+            f"of at most {_WIDEST_GPU_HEAD}"
+        )
+    if format != "auto" or not has_blocks:
+        return "csr" if format == "auto" else format
+    slots = windows_of(entries, BLOCK, BLOCK).columns.size * BLOCK * BLOCK
+    return "bsr" if entries.nnz and entries.nnz >= _LEAST_DENSITY * slots else "csr"
+
+
+def _blocks_of(entries: Entries, dtype: str) -> dict[str, Any]:
+    """A regular mask has few different blocks, so each is stored once."""
+    (piece,) = BSR._of(entries, np.empty(entries.nnz, bool), BLOCK)._pieces
+    slots, counts = piece.arrays[SLOTS], np.zeros(piece.shape, dtype)
+    for part in chunks(slots.size):
+        np.add.at(counts.reshape(-1), slots[part], counts.dtype.type(1))
+    numbers: dict[bytes, int] = {}
+    pattern_of = np.array([numbers.setdefault(x.tobytes(), len(numbers)) for x in counts], np.int64)
+    patterns = counts[np.unique(pattern_of, return_index=True)[1]].transpose(0, 2, 1)
+    return {
+        "indptr": piece.arrays["indptr_jo"],
+        "indices": piece.arrays["indices_jo"],
+        "pattern_of": frozen(pattern_of, piece.layout.idtype),
+        "patterns": frozen(patterns),
+        "n_blocks": len(counts),
+    }
+
+
+def sparse_attention(mask: Any, Q: Any, K: Any, V: Any, **options: Any) -> Any:
+    """Plans ``SparseAttention`` for the shapes and type of ``Q`` and ``K``, and calls it."""
+    queries, keys = view_of(Q, "Q"), view_of(K, "K")
+    if len(queries.shape) != 3 or len(keys.shape) != 3:
+        raise InputError(
+            f"Q and K must be [tokens, heads, head_dim], but their shapes are {queries.shape} and "
+            f"{keys.shape}"
+        )
+    options = {"dtype": dtype_name(queries.dtype), **options}
+    return SparseAttention(mask, queries.shape[1], queries.shape[2], keys.shape[1], **options)(
+        Q, K, V
+    )

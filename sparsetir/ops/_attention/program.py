@@ -1,0 +1,197 @@
+"""Attention in the language: scores, softmax and weighted sum in one pass, with no score kept.
+
+Both programs keep the greatest score so far, and rescale their sums whenever it rises.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from tvm.tirx import PrimFunc
+
+from sparsetir._tvm.nodes import Expr
+from sparsetir.script import tir as T
+
+if TYPE_CHECKING:
+    from sparsetir.ops._attention.kernels import Settings
+
+BLOCK = 32
+
+
+def _normalised(total: Expr, weight: Expr, sums: str) -> Expr:
+    """A query with no key has the weight 0 and the total 0."""
+    return total / T.max(weight, T.FloatImm(sums, 1e-30))
+
+
+def over_entries(settings: "Settings") -> PrimFunc:
+    idtype, size = settings.idtype, getattr(T, settings.idtype)
+    dtype, sums = settings.options.dtype, settings.options.accumulator
+    heads, kv_heads, dim, real = (
+        settings.heads,
+        settings.kv_heads,
+        settings.head_dim,
+        getattr(T, sums),
+    )
+    group, normalised = heads // kv_heads, _normalised
+
+    @T.prim_func
+    def attention(
+        q: T.handle,
+        k: T.handle,
+        v: T.handle,
+        out: T.handle,
+        indptr: T.handle,
+        indices: T.handle,
+        rows: size,
+        cols: size,
+        nnz: size,
+        scale: real,
+    ) -> None:
+        Query = T.dense_fixed(rows, idtype)
+        Seen = T.sparse_variable(Query, (cols, nnz), (indptr, indices), idtype, sorted=False)
+        Key = T.dense_fixed(cols, idtype)
+        Head = T.dense_fixed(heads)
+        KeyHead = T.dense_fixed(kv_heads)
+        Dim = T.dense_fixed(dim)
+        Q = T.match_sparse_buffer(q, (Query, Head, Dim), dtype)
+        K = T.match_sparse_buffer(k, (Key, KeyHead, Dim), dtype)
+        V = T.match_sparse_buffer(v, (Key, KeyHead, Dim), dtype)
+        Out = T.match_sparse_buffer(out, (Query, Head, Dim), dtype)
+        with T.sp_iter([Query, Head], "SS", "query") as [i, h]:
+            Total = T.alloc_buffer((dim,), sums, scope="local")
+            Peak = T.alloc_buffer((1,), sums, scope="local")
+            Weight = T.alloc_buffer((1,), sums, scope="local")
+            Peak[0] = T.min_value(sums)
+            Weight[0] = 0.0
+            with T.sp_iter([Dim], "S", "start") as [d]:
+                Total[d] = 0.0
+            with T.sp_iter([Seen], "R", "key") as [j]:
+                Score = T.alloc_buffer((1,), sums, scope="local")
+                Kept = T.alloc_buffer((1,), sums, scope="local")
+                Share = T.alloc_buffer((1,), sums, scope="local")
+                Score[0] = 0.0
+                with T.sp_iter([Dim], "R", "score") as [d]:
+                    Score[0] += T.cast(Q[i, h, d], sums) * T.cast(K[j, h // group, d], sums)
+                Score[0] = Score[0] * scale
+                # One of the two exponentials is always 1.
+                Kept[0] = T.exp(T.min(Score[0], Peak[0]) - T.max(Score[0], Peak[0]))
+                Share[0] = T.Select(Score[0] > Peak[0], T.cast(1, sums), Kept[0])
+                Kept[0] = T.Select(Score[0] > Peak[0], Kept[0], T.cast(1, sums))
+                Peak[0] = T.max(Peak[0], Score[0])
+                Weight[0] = Weight[0] * Kept[0] + Share[0]
+                with T.sp_iter([Dim], "S", "mix") as [d]:
+                    Total[d] = Total[d] * Kept[0] + Share[0] * T.cast(V[j, h // group, d], sums)
+            with T.sp_iter([Dim], "S", "finish") as [d]:
+                Out[i, h, d] = T.cast(normalised(Total[d], Weight[0], sums), dtype)
+
+    return attention
+
+
+def over_blocks(settings: "Settings") -> PrimFunc:
+    """Every tile has the queries last, so that the softmax runs along vectors or lanes.
+
+    A block of the mask names a pattern, which counts the entries at each key and query.
+    """
+    idtype, size = settings.idtype, getattr(T, settings.idtype)
+    dtype, sums, on_gpu = (
+        settings.options.dtype,
+        settings.options.accumulator,
+        settings.options.on_gpu,
+    )
+    heads, kv_heads, dim, real = (
+        settings.heads,
+        settings.kv_heads,
+        settings.head_dim,
+        getattr(T, sums),
+    )
+    group, side, padded, normalised = heads // kv_heads, BLOCK, settings.padded_dim, _normalised
+    operand, scope = (dtype, "shared") if on_gpu else (sums, "local")
+    never = T.FloatImm(sums, float("-inf"))
+
+    def turned(key: Any, channel: Any) -> tuple[Any, Any]:
+        """Tensor cores take the left operand row by row."""
+        return (channel, key) if on_gpu else (key, channel)
+
+    @T.prim_func
+    def attention(
+        q: T.handle,
+        k: T.handle,
+        v: T.handle,
+        out: T.handle,
+        indptr: T.handle,
+        indices: T.handle,
+        pattern_of: T.handle,
+        patterns: T.handle,
+        rows: size,
+        cols: size,
+        n_blocks: size,
+        n_patterns: size,
+        scale: real,
+    ) -> None:
+        Band = T.dense_fixed((rows + (side - 1)) // side, idtype)
+        Seen = T.sparse_variable(
+            Band, ((cols + (side - 1)) // side, n_blocks), (indptr, indices), idtype
+        )
+        Pattern = T.sparse_fixed(Seen, (n_patterns, 1), pattern_of, idtype)
+        Known = T.dense_fixed(n_patterns, idtype)
+        Query = T.dense_fixed(rows, idtype)
+        Key = T.dense_fixed(cols, idtype)
+        Head = T.dense_fixed(heads)
+        KeyHead = T.dense_fixed(kv_heads)
+        Dim = T.dense_fixed(dim)
+        Padded = T.dense_fixed(padded)
+        Side = T.dense_fixed(side)
+        Q = T.match_sparse_buffer(q, (Query, Head, Dim), dtype)
+        K = T.match_sparse_buffer(k, (Key, KeyHead, Dim), dtype)
+        V = T.match_sparse_buffer(v, (Key, KeyHead, Dim), dtype)
+        Out = T.match_sparse_buffer(out, (Query, Head, Dim), dtype)
+        Counts = T.match_sparse_buffer(patterns, (Known, Side, Side), sums)
+        with T.sp_iter([Head, Band], "SS", "band") as [h, b]:
+            Queries = T.alloc_buffer((padded, side), operand, scope=scope)
+            Total = T.alloc_buffer((padded, side), sums, scope=scope)
+            Peak = T.alloc_buffer((side,), sums, scope="local")
+            Weight = T.alloc_buffer((side,), sums, scope="local")
+            with T.sp_iter([Side, Padded], "SS", "load_queries") as [i, d]:
+                Queries[d, i] = T.cast(Q[b * side + i, h, d], operand)
+            with T.sp_iter([Padded, Side], "SS", "start") as [d, i]:
+                Total[d, i] = 0.0
+            with T.sp_iter([Side], "S", "start_softmax") as [i]:
+                Peak[i] = T.min_value(sums)
+                Weight[i] = 0.0
+            with T.sp_iter([Seen, Pattern], "RR", "block") as [c, pattern]:
+                Keys = T.alloc_buffer((side, padded), operand, scope=scope)
+                Values = T.alloc_buffer(turned(side, padded), operand, scope=scope)
+                Scores = T.alloc_buffer((side, side), sums, scope=scope)
+                Shares = T.alloc_buffer((side, side), operand, scope=scope)
+                Mixed = T.alloc_buffer((padded, side), sums, scope=scope)
+                Kept = T.alloc_buffer((side,), sums, scope="local")
+                with T.sp_iter([Side, Padded], "SS", "load_keys") as [j, d]:
+                    Keys[j, d] = T.cast(K[c * side + j, h // group, d], operand)
+                    Values[turned(j, d)] = T.cast(V[c * side + j, h // group, d], operand)
+                with T.sp_iter([Side, Side, Padded], "SSR", "score") as [j, i, d]:
+                    with T.init():
+                        Scores[j, i] = 0.0
+                    Scores[j, i] += T.cast(Keys[j, d], sums) * T.cast(Queries[d, i], sums)
+                with T.sp_iter([Side], "S", "remember") as [i]:
+                    Kept[i] = Peak[i]
+                with T.sp_iter([Side, Side], "RS", "peak") as [j, i]:
+                    Scores[j, i] = T.Select(Counts[pattern, j, i] > 0, Scores[j, i] * scale, never)
+                    Peak[i] = T.max(Peak[i], Scores[j, i])
+                with T.sp_iter([Side], "S", "rescale") as [i]:
+                    Kept[i] = T.exp(Kept[i] - Peak[i])
+                    Weight[i] = Weight[i] * Kept[i]
+                with T.sp_iter([Side, Side], "RS", "share") as [j, i]:
+                    Shares[j, i] = T.cast(
+                        Counts[pattern, j, i] * T.exp(Scores[j, i] - Peak[i]), operand
+                    )
+                    Weight[i] += T.cast(Shares[j, i], sums)
+                with T.sp_iter([Padded, Side, Side], "SSR", "mix") as [d, i, j]:
+                    with T.init():
+                        Mixed[d, i] = 0.0
+                    Mixed[d, i] += T.cast(Values[turned(j, d)], sums) * T.cast(Shares[j, i], sums)
+                with T.sp_iter([Padded, Side], "SS", "add") as [d, i]:
+                    Total[d, i] = Total[d, i] * Kept[i] + Mixed[d, i]
+            with T.sp_iter([Dim, Side], "SS", "normalise") as [d, i]:
+                Total[d, i] = normalised(Total[d, i], Weight[i], sums)
+            with T.sp_iter([Side, Dim], "SS", "finish") as [i, d]:
+                Out[b * side + i, h, d] = T.cast(Total[d, i], dtype)
+
+    return attention

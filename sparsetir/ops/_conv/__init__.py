@@ -1,0 +1,205 @@
+"""Convolution over the occupied sites of a grid."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import numpy as np
+from tvm.tirx import PrimFunc
+
+from sparsetir.errors import InputError
+from sparsetir.formats._entries import index_type
+from sparsetir.ops._activations import activation_of
+from sparsetir.ops._conv import pointwise, program
+from sparsetir.ops._conv.geometry import coordinates, geometry_of
+from sparsetir.ops._conv.neighbours import neighbour_map
+from sparsetir.ops._gms.schedules import scheduled
+from sparsetir.ops._gms.settings import Settings
+from sparsetir.ops._gms.tiles import used
+from sparsetir.ops._options import count, dtype_name
+from sparsetir.ops._plan import Common, Plan, renamed, require_shape
+from sparsetir.runtime import Kernel, arrays
+from sparsetir.runtime.views import view_of
+
+
+class SparseConv(Plan):
+    """torch's dense convolution of the densified input, at ``out_coords`` within ``out_shape``.
+
+    A submanifold convolution keeps its input's sites. Any other has a site wherever its window
+    touches an input, or at the ``out_coords`` given.
+    """
+
+    operator = "sparse_conv"
+
+    def __init__(
+        self,
+        coords: Any,
+        spatial_shape: Any,
+        c_in: int,
+        c_out: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        submanifold: bool = False,
+        transposed: bool = False,
+        causal: bool = False,
+        activation: Any = None,
+        *,
+        out_coords: Any = None,
+        out_shape: Any = None,
+        **options: Unpack[Common],
+    ) -> None:
+        super().__init__(**options)
+        self.c_in, self.c_out = count(c_in, "c_in"), count(c_out, "c_out")
+        self.groups, fused = count(groups, "groups"), activation_of(activation)
+        for label, channels in (("c_in", self.c_in), ("c_out", self.c_out)):
+            if channels % self.groups:
+                raise InputError(f"groups is {groups}, which does not divide {label}, {channels}")
+        if submanifold and not (out_coords is None and out_shape is None):
+            raise InputError("a submanifold convolution keeps its sites, so it takes no out_coords")
+        sites, window = coordinates(coords), (kernel_size, stride, padding, dilation)
+        self._kinds = {
+            "submanifold": bool(submanifold),
+            "transposed": bool(transposed),
+            "causal": bool(causal),
+        }
+        geometry = geometry_of(
+            spatial_shape, sites.shape[1] - 1, *window, out_shape=out_shape, **self._kinds
+        )
+        is_in_place = (
+            geometry.volume == 1 and set(geometry.stride) == {1} and not any(geometry.padding)
+        )
+        keeps_sites = submanifold or (is_in_place and out_coords is None and out_shape is None)
+        outputs = (
+            sites
+            if keeps_sites
+            else None
+            if out_coords is None
+            else coordinates(out_coords, "out_coords")
+        )
+        self.neighbour_map, self._geometry = neighbour_map(sites, geometry, outputs), geometry
+        self.coords, self.out_coords = self.neighbour_map.coords, self.neighbour_map.out_coords
+        self.spatial_shape, self.out_shape = geometry.shape, geometry.out_shape
+        self._has_own_outputs = not keeps_sites and out_coords is not None
+
+        first, second = (self.c_in, self.c_out) if transposed else (self.c_out, self.c_in)
+        self.weight_shape = (first, second // self.groups, *geometry.kernel)
+        idtype = index_type(len(self.coords), 2 * (len(self.out_coords) + 64) * geometry.volume)
+        weights = "ior" if transposed else "oir"
+        self._settings = Settings(
+            self.c_in, self.c_out, self._options, idtype, weights, self.groups, activation=fused
+        )
+        self._is_direct = keeps_sites and geometry.volume == 1 and self.groups == 1
+        self._define("conv", pointwise.scheduled if self._is_direct else scheduled, self._settings)
+        self._ready("conv")
+        self._structure = {"n_out": len(self.coords)}
+        if not (self._is_direct or self._is_trial):
+            self._structure = self.neighbour_map._tiled(self._settings)
+
+    @property
+    def program(self) -> PrimFunc:
+        """The operator at stage I."""
+        return program.pointwise(self._settings) if self._is_direct else self._settings.program()
+
+    def __call__(
+        self, X: Any, W: Any, bias: Any = None, out: Any = None, workspace: Any = None
+    ) -> Any:
+        """``X`` has a row for each site, and ``W`` has torch's layout, ``weight_shape``."""
+        if workspace is not None:
+            return self._within(workspace, X, W, bias, out)
+        require_shape(W, self.weight_shape, "W")
+        taps = (W if hasattr(W, "reshape") else view_of(W, "W").array).reshape(*W.shape[:2], -1)
+        if out is None:
+            out = self._empty((len(self.out_coords), self.c_out), X, "X")
+        try:
+            if bias is None:
+                self._without_bias(X=X, W=taps, Y=out)
+            else:
+                self._with_structure(X=X, W=taps, Y=out, Bias=bias)
+        except InputError as error:
+            raise renamed(error, Y="out", Bias="bias") from None
+        return out
+
+    def inverse(
+        self, c_in: int, c_out: int, groups: int = 1, activation: Any = None, **options: Any
+    ) -> "SparseConv":
+        """The transposed convolution that leads from this one's sites back to its input's."""
+        return inverse_of(self, c_in, c_out, groups, activation, options)
+
+    def _bound(self, kernel: Kernel) -> Kernel:
+        return kernel.bind(**used(self._structure, kernel))
+
+    @functools.cached_property
+    def _with_structure(self) -> Kernel:
+        return self._bound(self._kernel("conv"))
+
+    @functools.cached_property
+    def _without_bias(self) -> Kernel:
+        return self._with_structure.bind(Bias=arrays.frozen(np.zeros(self.c_out), self.dtype))
+
+    def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
+        return self._bound(kernel("conv")).workspace_size
+
+    def _arguments(self) -> dict[str, Any]:
+        geometry, fused = self._geometry, self._settings.activation
+        is_padded = not (self._kinds["submanifold"] or self._kinds["causal"])
+        return {
+            "coords": self.coords,
+            "spatial_shape": geometry.shape,
+            "c_in": self.c_in,
+            "c_out": self.c_out,
+            "kernel_size": geometry.kernel,
+            "stride": geometry.stride,
+            "padding": geometry.padding if is_padded else 0,
+            "dilation": geometry.dilation,
+            "groups": self.groups,
+            "activation": fused and (fused.name, *fused.parameters),
+            "out_coords": self.out_coords if self._has_own_outputs else None,
+            "out_shape": None if self.out_coords is self.coords else geometry.out_shape,
+            **self._kinds,
+        }
+
+
+def inverse_of(
+    plan: Any, c_in: int, c_out: int, groups: int, activation: Any, options: dict[str, Any]
+) -> SparseConv:
+    """For a convolution or a pooling."""
+    geometry = plan._geometry
+    inherited = {"dtype": plan.dtype, "target": plan.target, "deterministic": plan.deterministic}
+    inherited |= {} if "target" in options else {"arch": plan._arch}
+    return SparseConv(
+        plan.out_coords,
+        plan.out_shape,
+        c_in,
+        c_out,
+        geometry.kernel,
+        geometry.stride,
+        geometry.padding,
+        geometry.dilation,
+        groups,
+        transposed=not geometry.transposed,
+        activation=activation,
+        out_coords=plan.coords,
+        out_shape=geometry.shape,
+        **{**inherited, **options},
+    )
+
+
+def sparse_conv(
+    coords: Any, spatial_shape: Any, X: Any, W: Any, bias: Any = None, **options: Any
+) -> tuple[Any, np.ndarray]:
+    """Plans ``SparseConv`` for the shape and type of ``W``. Gives the result and its sites."""
+    weights = view_of(W, "W")
+    if len(weights.shape) < 3:
+        raise InputError(
+            f"W must have two dimensions of channels and the kernel's, not {weights.shape}"
+        )
+    (first, second, *kernel), groups = weights.shape, count(options.get("groups", 1), "groups")
+    c_in, c_out = (
+        (first, second * groups) if options.get("transposed") else (second * groups, first)
+    )
+    options = {"dtype": dtype_name(weights.dtype), **options}
+    plan = SparseConv(coords, spatial_shape, c_in, c_out, kernel, **options)
+    return plan(X, W, bias), plan.out_coords

@@ -1,0 +1,146 @@
+"""Neighbour maps: for each output site and tap, the input site there."""
+
+import threading
+import weakref
+import zlib
+from typing import Any
+
+import numpy as np
+from tvm.tirx import PrimFunc
+
+from sparsetir.formats._entries import grouped
+from sparsetir.formats._padding import Runs
+from sparsetir.ops._conv import program
+from sparsetir.ops._conv.geometry import Geometry, checked_sites, steps_of, weighted_sum
+from sparsetir.ops._gms.settings import Settings
+from sparsetir.ops._gms.tiles import span_for
+from sparsetir.ops._plan import built
+from sparsetir.ops._recipes import lowered
+from sparsetir.runtime.arrays import freeze, frozen, unfrozen
+
+# The hash is linear in the coordinates, so a tap moves every site's bucket alike. Neighbours
+# along the last dimension get neighbouring buckets.
+_MIXERS = (0x2545F491, 0x1B873593, 0x0019660D, 1)
+_BUCKETS_PER_SITE = 4
+# About one in this many of a scan's sites has a neighbour at a given tap.
+_SPARSENESS = 4
+
+_maps: "weakref.WeakValueDictionary[Any, NeighbourMap]" = weakref.WeakValueDictionary()
+_maps_lock = threading.Lock()
+
+
+class NeighbourMap:
+    """Shared by all plans with the same sites and geometry, for as long as one of them lives."""
+
+    def __init__(self, coords: np.ndarray, out_coords: np.ndarray, geometry: Geometry) -> None:
+        self.coords, self.out_coords, self._geometry = coords, out_coords, geometry
+        self._tiles: dict[tuple[int, int, str], dict[str, Any]] = {}
+
+    def pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The input site, the output site and the tap of each pair."""
+        span = max(len(self.out_coords), 1)
+        counts, pairs = self._search(span)
+        counts, pairs = counts.reshape(-1), pairs.reshape(-1, span, 2)
+        found = np.concatenate(
+            [
+                pairs[0, :0] if len(pairs) else np.empty((0, 2), np.int32),
+                *(p[:n] for p, n in zip(pairs, counts, strict=True)),
+            ]
+        )
+        return found[:, 1], found[:, 0], np.arange(counts.size).repeat(counts)
+
+    def _tiled(self, settings: Settings) -> dict[str, Any]:
+        """The structure that the gather-matmul-scatter takes."""
+        n_out = len(self.out_coords)
+        key = (span_for(n_out, n_out / _SPARSENESS, settings), settings.height, settings.idtype)
+        if key not in self._tiles:
+            self._tiles[key] = self._arranged(*key)
+        return self._tiles[key]
+
+    def _arranged(self, span: int, height: int, idtype: str) -> dict[str, Any]:
+        counts, pairs = self._search(span)
+        (parts, taps), lists = counts.shape, np.flatnonzero(counts)
+        tiles = Runs(lists, lists * span, counts.reshape(-1)[lists].astype(np.int64)).cut(height)
+        rows, sources = (unfrozen((len(tiles), height), np.dtype(idtype)) for _ in range(2))
+        arrange = built(program.arrange, (idtype,), "cpu", None)
+        arrange(pairs.reshape(-1, 2), tiles.starts, tiles.lengths, rows, sources, span=span)
+        return {
+            "tile_starts": frozen(np.searchsorted(tiles.rows, np.arange(parts + 1) * taps), idtype),
+            "relations": frozen(tiles.rows % taps, idtype),
+            "rows": freeze(rows).reshape(-1),
+            "sources": freeze(sources).reshape(-1),
+            "n_in": len(self.coords),
+            "n_out": len(self.out_coords),
+            "n_relations": taps,
+            "n_tiles": len(tiles),
+            "n_sources": 0,
+            "n_parts": parts,
+            "span": span,
+        }
+
+    def _search(self, span: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each part and tap, how many pairs it has, and their outputs and inputs."""
+        geometry, inputs, outputs = self._geometry, self.coords, self.out_coords
+        offsets, ones = geometry.offsets(), (1,) * len(geometry.stride)
+        scales = (geometry.stride, ones) if geometry.transposed else (ones, geometry.stride)
+        # With a margin around the finer grid, no tap can wrap around to another line.
+        margin = np.abs(offsets).max(axis=0).tolist()
+        grids = zip(geometry.shape, scales[0], geometry.out_shape, scales[1], margin, strict=True)
+        batches = max(int(sites[:, 0].max(initial=0)) for sites in (inputs, outputs)) + 1
+        extents = [batches, *(max(n * s, m * t) + edge for n, s, m, t, edge in grids)]
+        steps, mixers = steps_of(extents), _MIXERS[-len(extents) :]
+        buckets = 1 << (_BUCKETS_PER_SITE * len(inputs)).bit_length()
+
+        def located(sites: np.ndarray, scale: tuple[int, ...]) -> list[np.ndarray]:
+            factors = np.array([1, *scale], np.int64)
+            return [weighted_sum(sites, factors * weights) for weights in (steps, mixers)]
+
+        keys, homes = located(inputs, scales[0])
+        is_same = outputs is inputs and scales[0] == scales[1]
+        asked = (keys, homes) if is_same else located(outputs, scales[1])
+        starts, order = counted(homes & (buckets - 1), buckets)
+        parts = -(-len(outputs) // span)
+        counts = np.empty((parts, geometry.volume), np.int32)
+        pairs = np.empty((*counts.shape, span, 2), np.int32)
+        moves = (weighted_sum(offsets, weights[1:]) for weights in (steps, mixers))
+        search = built(_scheduled_search, (), "cpu", None)
+        search(starts, keys[order], order, *asked, *moves, counts, pairs, n_keys=steps[0] * batches)
+        return counts, pairs
+
+
+def counted(homes: np.ndarray, buckets: int) -> tuple[np.ndarray, np.ndarray]:
+    starts, order = grouped(homes, buckets, "int32" if buckets < 2**31 else "int64")
+    order = np.arange(homes.size) if order is None else order
+    return starts.astype(np.int64), order.astype(np.int32, copy=False)
+
+
+def _scheduled_search() -> PrimFunc:
+    sch = lowered(program.search(), {})
+    sch.parallel(sch.fuse(*sch.get_loops("search0")))
+    return sch.mod["main"]
+
+
+def neighbour_map(
+    coords: np.ndarray, geometry: Geometry, out_coords: np.ndarray | None
+) -> NeighbourMap:
+    """``out_coords`` may be ``coords`` itself, or None for all the sites that the windows reach."""
+    given = [coords] if out_coords is None or out_coords is coords else [coords, out_coords]
+    prints = tuple((x.shape, zlib.crc32(np.ascontiguousarray(x, np.int32))) for x in given)
+    key = (geometry, out_coords is None, prints)
+    with _maps_lock:
+        known = _maps.get(key)
+    if known is not None and all(map(np.array_equal, given, (known.coords, known.out_coords))):
+        return known
+    sites = checked_sites(coords, geometry.shape)
+    if out_coords is None:
+        outputs = geometry.reached(sites)
+    else:
+        outputs = (
+            sites
+            if out_coords is coords
+            else checked_sites(out_coords, geometry.out_shape, "out_coords")
+        )
+    made = NeighbourMap(sites, outputs, geometry)
+    with _maps_lock:
+        _maps[key] = made
+    return made

@@ -1,0 +1,1 @@
+"""The fused gather, matmul and scatter behind RGCN and sparse convolution."""

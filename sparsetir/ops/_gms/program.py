@@ -1,0 +1,153 @@
+"""``Y[row] += (the sum of X[source]) @ W[relation]``, a tile of rows at a time.
+
+The output's rows are cut into parts of ``span``. A part lists its tiles, each of one relation. A
+tile lists its rows, counted within the part, with ``span`` for padding. A row lists its sources.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from tvm.tirx import PrimFunc
+
+from sparsetir._tvm.nodes import Expr
+from sparsetir.script import tir as T
+
+if TYPE_CHECKING:
+    from sparsetir.ops._gms.settings import Settings
+
+
+def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
+    options, idtype, size = settings.options, settings.idtype, getattr(T, settings.idtype)
+    dtype, sums = options.dtype, options.accumulator
+    c_in, c_out, blocks, outputs = settings.c_in, settings.c_out, settings.blocks, settings.outputs
+    height, width, depth, strips = settings.height, settings.width, settings.depth, settings.strips
+    is_atomic, is_ragged, is_weighted = settings.is_atomic, settings.is_ragged, settings.is_weighted
+    on_cores, is_depthwise = settings.on_tensor_cores, settings.is_depthwise
+    is_half, activation = options.is_half, settings.activation
+    finishes = is_half or activation is not None
+    operand, scope = dtype if on_cores else sums, "shared" if options.on_gpu else "local"
+    tile_scope = "shared" if on_cores else "local"
+    gathered = strips * width if is_depthwise else depth * blocks
+    per_group = (c_in // settings.groups, c_out // settings.groups)
+    stored = (c_in, per_group[1]) if settings.weights == "ior" else (per_group[0], c_out)
+
+    def in_order(relation: Any, inward: Any, outward: Any) -> tuple[Any, ...]:
+        return tuple({"r": relation, "i": inward, "o": outward}[key] for key in settings.weights)
+
+    def weight(W: Any, r: Expr, b: Expr, k: Expr, o: Expr) -> Expr:
+        """What lies past a block's channels is never used, or meets a gathered 0."""
+        if settings.weights != "ior":
+            return W[in_order(r, k, b * outputs + o)]
+        return W[o, 0, r] if is_depthwise else W[b * per_group[0] + k, o, r]
+
+    def channel(b: Expr, k: Expr, o: Expr) -> Expr:
+        return o if is_depthwise else b * depth + k
+
+    def finished(total: Expr) -> Expr:
+        return T.cast(total if activation is None else activation(total, sums), dtype)
+
+    @T.prim_func
+    def gather_matmul_scatter(
+        x: T.handle,
+        w: T.handle,
+        bias: T.handle,
+        y: T.handle,
+        values: T.handle,
+        edges: T.handle,
+        tile_starts: T.handle,
+        relations: T.handle,
+        rows: T.handle,
+        source_starts: T.handle,
+        sources: T.handle,
+        n_in: size,
+        n_out: size,
+        n_relations: size,
+        n_tiles: size,
+        n_sources: size,
+        n_parts: size,
+        span: size,
+    ) -> None:
+        Part = T.dense_fixed(1 if is_atomic else n_parts, idtype)
+        Tile = (
+            T.sparse_fixed(Part, (n_relations, n_tiles), relations, idtype)
+            if is_atomic
+            else T.sparse_variable(Part, (n_relations, n_tiles), (tile_starts, relations), idtype)
+        )
+        Row = T.sparse_fixed(Tile, (span + 1, height), rows, idtype)
+        Source = (
+            T.sparse_variable(Row, (n_in, n_sources), (source_starts, sources), idtype)
+            if is_ragged
+            else T.sparse_fixed(Row, (n_in, 1), sources, idtype)
+        )
+        Input = T.dense_fixed(n_in, idtype)
+        Output = T.dense_fixed(n_out, idtype)
+        Owned = T.dense_fixed(span, idtype)
+        Edge = T.dense_fixed(n_sources, idtype)
+        Relation = T.dense_fixed(n_relations, idtype)
+        In = T.dense_fixed(c_in)
+        Out = T.dense_fixed(c_out)
+        StoredIn = T.dense_fixed(stored[0])
+        StoredOut = T.dense_fixed(stored[1])
+        Gathered = T.dense_fixed(gathered)
+        Block = T.dense_fixed(blocks)
+        Strip = T.dense_fixed(strips)
+        Depth = T.dense_fixed(depth)
+        Lane = T.dense_fixed(width)
+
+        X = T.match_sparse_buffer(x, (Input, In), dtype)
+        W = T.match_sparse_buffer(w, in_order(Relation, StoredIn, StoredOut), dtype)
+        Bias = T.match_sparse_buffer(bias, (Out,), dtype)
+        Y = T.match_sparse_buffer(y, (Output, Out), dtype)
+        Values = T.match_sparse_buffer(values, (Edge,), dtype) if is_weighted else X
+        Edges = (
+            T.match_sparse_buffer(edges, (Part, Tile, Row, Source), idtype) if is_weighted else X
+        )
+        Packed = T.alloc_sparse_buffer((Relation, Block, Strip, Depth, Lane), operand)
+        Totals = T.alloc_sparse_buffer((Output, Out), sums) if is_half else Y
+        Sums = T.alloc_sparse_buffer((Part, Tile, Row, Gathered), sums, scope)
+        Left = (
+            T.alloc_sparse_buffer((Part, Tile, Row, Gathered), dtype, scope) if on_cores else Sums
+        )
+        Products = T.alloc_sparse_buffer((Part, Tile, Block, Strip, Row, Lane), sums, tile_scope)
+
+        with T.sp_iter([Relation, Block, Strip, Depth, Lane], "SSSSS", "pack") as [r, b, s, k, n]:
+            Packed[r, b, s, k, n] = T.cast(weight(W, r, b, k, s * width + n), operand)
+        if is_atomic:
+            with T.sp_iter([Output, Out], "SS", "start") as [i, o]:
+                Totals[i, o] = T.cast(Bias[o], sums)
+        with T.sp_iter([Part], "S", "part") as [p]:
+            if not is_atomic:
+                with T.sp_iter([Owned, Out], "SS", "start") as [i, o]:
+                    Totals[p * span + i, o] = T.cast(Bias[o], sums)
+            with T.sp_iter([Tile], "S", "tile") as [r]:
+                with T.sp_iter([Row, Source, Gathered], "SRS", "gather") as [i, j, c]:
+                    with T.init():
+                        Sums[p, r, i, c] = 0.0
+                    if is_weighted:
+                        Sums[p, r, i, c] += T.cast(Values[Edges[p, r, i, j]], sums) * T.cast(
+                            X[j, c], sums
+                        )
+                    else:
+                        Sums[p, r, i, c] += T.cast(X[j, c], sums)
+                if on_cores:
+                    with T.sp_iter([Row, Gathered], "SS", "round") as [i, c]:
+                        Left[p, r, i, c] = T.cast(Sums[p, r, i, c], dtype)
+                with T.sp_iter([Block, Strip], "SS", "strip") as [b, s]:
+                    with T.sp_iter([Depth, Row, Lane], "RSS", "matmul") as [k, i, n]:
+                        with T.init():
+                            Products[p, r, b, s, i, n] = 0.0
+                        Products[p, r, b, s, i, n] += T.cast(
+                            Left[p, r, i, channel(b, k, s * width + n)], sums
+                        ) * T.cast(Packed[r, b, s, k, n], sums)
+                    with T.sp_iter([Row, Lane], "SS", "scatter") as [i, n]:
+                        if i < span and s * width + n < outputs:
+                            Totals[p * span + i, b * outputs + s * width + n] += Products[
+                                p, r, b, s, i, n
+                            ]
+            if finishes and not is_atomic:
+                with T.sp_iter([Owned, Out], "SS", "finish") as [i, o]:
+                    Y[p * span + i, o] = finished(Totals[p * span + i, o])
+        if finishes and is_atomic:
+            with T.sp_iter([Output, Out], "SS", "finish") as [i, o]:
+                Y[i, o] = finished(Totals[i, o])
+
+    return gather_matmul_scatter

@@ -1,0 +1,95 @@
+"""What a gather-matmul-scatter kernel depends on, and the tile sizes that follow."""
+
+from dataclasses import dataclass
+
+from tvm.tirx import PrimFunc
+
+from sparsetir._tvm.codegen import vector_registers
+from sparsetir.ops._activations import Activation
+from sparsetir.ops._options import Options
+from sparsetir.ops._tiles import WARP, cpu_lanes
+
+_CPU_HEIGHT, _GPU_HEIGHT = 6, 16
+_MOST_SHARED_SUMS = 16 * 1024
+_TENSOR_TILE, _TENSOR_STRIP = 16, 64
+
+
+def rounded_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
+@dataclass(frozen=True)
+class Settings:
+    """``weights`` gives the order of the dimensions of ``W``: relation, input and output channel.
+
+    With ``is_ragged`` a row sums any number of sources, and without it has one.
+    """
+
+    c_in: int
+    c_out: int
+    options: Options
+    idtype: str
+    weights: str = "rio"
+    groups: int = 1
+    is_ragged: bool = False
+    is_weighted: bool = False
+    activation: Activation | None = None
+
+    @property
+    def is_atomic(self) -> bool:
+        """Whether tiles run all at once. Otherwise one thread or warp owns a part of the rows."""
+        return self.options.on_gpu and not self.options.deterministic
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.c_in == self.c_out > 1
+
+    @property
+    def height(self) -> int:
+        """The rows in a tile."""
+        if not self.options.on_gpu:
+            return _CPU_HEIGHT
+        return max(1, min(_GPU_HEIGHT, _MOST_SHARED_SUMS // self.c_in))
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        """Their operands are rounded, which only the short sums of cut rows can bear."""
+        fits = self.groups == 1 and self.height == _TENSOR_TILE
+        return self.is_atomic and self.options.is_half and fits
+
+    @property
+    def blocks(self) -> int:
+        """The groups that have products of their own. Depthwise channels share vectors instead."""
+        return 1 if self.is_depthwise else self.groups
+
+    @property
+    def outputs(self) -> int:
+        """The output channels of one block."""
+        return self.c_out // self.blocks
+
+    @property
+    def depth(self) -> int:
+        """The input channels that one output sums."""
+        count = self.c_in // self.groups
+        return rounded_up(count, _TENSOR_TILE) if self.on_tensor_cores else count
+
+    @property
+    def width(self) -> int:
+        """The output channels in a tile."""
+        if self.on_tensor_cores:
+            step, most = _TENSOR_TILE, _TENSOR_STRIP
+        elif self.options.on_gpu:
+            step = most = WARP
+        else:
+            step = min(cpu_lanes(self.options), 1 << (self.outputs - 1).bit_length())
+            most = vector_registers()[0] * 3 // 4 // _CPU_HEIGHT * step
+        return rounded_up(-(-self.outputs // -(-self.outputs // most)), step)
+
+    @property
+    def strips(self) -> int:
+        return -(-self.outputs // self.width)
+
+    def program(self) -> PrimFunc:
+        from sparsetir.ops._gms.program import gather_matmul_scatter
+
+        return gather_matmul_scatter(self)

@@ -1,0 +1,84 @@
+"""Arranges edges into the tiles that the gather-matmul-scatter walks."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sparsetir.formats._padding import Runs, taken
+from sparsetir.ops._gms.settings import Settings
+from sparsetir.runtime.arrays import frozen
+
+# Rows are cut at this many sources where atomics can join the pieces.
+_LONGEST_ROW = 32
+_GPU_SPAN, _CPU_SPAN = 128, 2048
+_LEAST_PARTS_PER_CORE = 4
+# Each relation pads its last tile in each part, so a part should give it this many.
+_TILES_PER_RELATION = 4
+
+
+def span_for(n_out: int, rows_per_relation: float, settings: Settings) -> int:
+    """The output rows in a part: few enough to stay in the cache and to keep all cores busy."""
+    if settings.is_atomic:
+        return max(n_out, 1)
+    if settings.options.on_gpu:
+        return _GPU_SPAN
+    well_filled = int(rows_per_relation / settings.height / _TILES_PER_RELATION)
+    parts = max(min(n_out // _CPU_SPAN, well_filled), _LEAST_PARTS_PER_CORE * (os.cpu_count() or 1))
+    return max(-(-n_out // parts), 64)
+
+
+def edge_tiles(
+    src: np.ndarray,
+    dst: np.ndarray,
+    rel: np.ndarray,
+    nodes: int,
+    relations: int,
+    settings: Settings,
+) -> dict[str, Any]:
+    """The kernel's structure. The edges of one relation into one node make one row."""
+    idtype, height = settings.idtype, settings.height
+    span = span_for(nodes, src.size / relations / 2, settings)
+    parts = -(-nodes // span)
+    part, row = np.divmod(dst.astype(np.int64), span)
+    keys = (part * relations + rel.astype(np.int64)) * span + row
+    edges = np.argsort(keys, kind="stable").astype(idtype)
+    keys = keys[edges]
+    rows = _runs_of(keys, idtype)
+    if settings.is_atomic:
+        # As in ELL3D, the rows of a tile come from one bucket of lengths, or from neighbours.
+        rows = rows.cut(_LONGEST_ROW)
+        rows = rows.where(np.lexsort((np.frexp(rows.lengths - 1)[1], rows.rows // span)))
+    tiles = _runs_of(rows.rows // span, idtype).cut(height)
+    members = tiles.padded(height)
+    slots = replace(
+        rows.where(np.maximum(members, 0).ravel()), lengths=taken(rows.lengths, members).ravel()
+    )
+    starts, positions = slots.packed()
+    edges = taken(edges, positions)
+    arrays = {
+        "tile_starts": np.searchsorted(tiles.rows // relations, np.arange(parts + 1)),
+        "relations": tiles.rows % relations,
+        "rows": taken(rows.rows % span, members, missing=span).ravel(),
+        "source_starts": starts,
+        "sources": taken(src, edges),
+        "edges": edges,
+    }
+    sizes = {"n_in": nodes, "n_out": nodes, "n_relations": relations, "n_tiles": len(tiles)}
+    sizes |= {"n_sources": src.size, "n_parts": parts, "span": span}
+    return {name: frozen(array, idtype) for name, array in arrays.items()} | sizes
+
+
+def _runs_of(keys: np.ndarray, idtype: str) -> Runs:
+    starts = np.flatnonzero(np.diff(keys, prepend=-1))
+    return Runs(
+        keys[starts], starts.astype(idtype), np.diff(starts, append=keys.size).astype(idtype)
+    )
+
+
+def used(structure: dict[str, Any], kernel: Any) -> dict[str, Any]:
+    """The arguments that this variant of the kernel takes."""
+    signature = kernel.signature
+    known = {*signature.scalars, *(buffer.handle for buffer in signature.buffers.values())}
+    return {name: value for name, value in structure.items() if name in known}
