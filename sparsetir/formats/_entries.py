@@ -72,7 +72,8 @@ def entries_of(matrix: Any, label: str = "A") -> tuple[Entries, np.ndarray]:
         )
     else:
         block = tuple(parts.values.shape[1:]) if parts.format == "bsr" else None
-        entries = from_coordinates(shape, *matrices.coordinates(parts, shape, label), label, block)
+        rows, columns = matrices.coordinates(parts, shape, label)
+        entries = from_coordinates(shape, rows, columns, label, block)
     if values.size != entries.nnz:
         raise InputError(f"{label} has {entries.nnz} entries, but {values.size} values")
     return entries, values.reshape(-1)

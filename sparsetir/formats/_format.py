@@ -59,7 +59,7 @@ class Format:
         ``source`` gives each slot's entry, counted row by row, or -1 for padding. A tiled format
         has ``slots`` instead, which gives each entry's slot.
         """
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for piece, values in zip(self._pieces, self._slot_values, strict=True):
             own = {**piece.arrays, "values": values}
             found |= {f"{key}_{self.name}{piece.layout.name}": x for key, x in own.items()}
