@@ -9,6 +9,7 @@ from sparsetir.transform.views import TILES_KEY
 
 _START_BYTES = 32
 _STRIDE_BYTES = 16
+_TRANSFERS = ("tvm_load_matrix_sync", "tvm_store_matrix_sync")
 
 
 def check_tiles(body: Stmt, function: LoopFunction) -> None:
@@ -19,10 +20,11 @@ def check_tiles(body: Stmt, function: LoopFunction) -> None:
                 continue
             *rows, (_, step) = realize.block.annotations[TILES_KEY][view.buffer.name]
             itemsize = nodes.itemsize(nodes.dtype_of(buffer))
-            strides = [_divides(_STRIDE_BYTES // itemsize, stride) for _, stride in rows]
+            # A sparse buffer is flattened twice, after which only the call has its row stride.
+            strides = [stride for _, stride in rows] + _strides_in_calls(realize)
             if (
                 nodes.as_int(step) != 1
-                or not all(strides)
+                or not all(_divides(_STRIDE_BYTES // itemsize, stride) for stride in strides)
                 or not _divides(_START_BYTES // itemsize, start)
             ):
                 raise ScheduleError(
@@ -31,6 +33,11 @@ def check_tiles(body: Stmt, function: LoopFunction) -> None:
                     "fix its sizes, or pass it through shared memory"
                 )
             function.alignments[buffer.name] = _START_BYTES
+
+
+def _strides_in_calls(stmt: Stmt) -> list[Expr]:
+    calls = rewrite.find(stmt, nodes.Call)
+    return [call.args[-2] for call in calls if nodes.call_name(call) in _TRANSFERS]
 
 
 def _divides(divisor: int, value: Expr) -> bool:
