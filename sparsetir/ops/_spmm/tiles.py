@@ -97,11 +97,11 @@ def _on_tensor_cores(
 ) -> None:
     tile, row, column, feature = sch.get_loops(block)
     (m, n, k), width = (intrinsics.m, intrinsics.n, intrinsics.k), int(sch.get(feature).extent)
-    down = divisor(tile_shape[0] // m, _WARP_ROWS // m)
-    across = divisor(width // n, _WARP_FEATURES // n)
-    warps = divisor(width // n // across, BLOCK_THREADS // WARP)
-    band, down, row = sch.split(row, [None, down, m])
-    strip, warp, across, feature = sch.split(feature, [None, warps, across, n])
+    tiles_down = divisor(tile_shape[0] // m, _WARP_ROWS // m)
+    tiles_across = divisor(width // n, _WARP_FEATURES // n)
+    warps = divisor(width // n // tiles_across, BLOCK_THREADS // WARP)
+    band, down, row = sch.split(row, [None, tiles_down, m])
+    strip, warp, across, feature = sch.split(feature, [None, warps, tiles_across, n])
     stage, step, column = sch.split(
         column, [None, divisor(tile_shape[1] // k, _WARP_DEPTH // k), k]
     )
