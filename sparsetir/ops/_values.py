@@ -50,7 +50,9 @@ class SlotValues:
     def workspace_size(self) -> int:
         if self.gather is None:
             return 0
-        return padded(self.size * arrays.numpy_dtype(self.dtype).itemsize) + self.gather.workspace_size
+        return (
+            padded(self.size * arrays.numpy_dtype(self.dtype).itemsize) + self.gather.workspace_size
+        )
 
     def __call__(self, values: Any) -> dict[str, Any]:
         """The kernel's buffers of values, by name."""
