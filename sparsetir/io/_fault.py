@@ -1,4 +1,4 @@
-"""What a reader raises; `load_matrix` adds the file's name."""
+"""What a reader raises; `read_file` adds the file's name."""
 
 _LONGEST_QUOTE = 60
 

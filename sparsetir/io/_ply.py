@@ -1,0 +1,129 @@
+"""Reads the vertices of a PLY file."""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from io import BytesIO
+from typing import BinaryIO
+
+import numpy as np
+
+from sparsetir.io._fault import FileFault, quote
+from sparsetir.io._text import TextReader, encoding_of, parse_integer
+
+_MAGIC = re.compile(r"\s*ply[ \t]*[\r\n]", re.IGNORECASE)
+_HEADER_END = re.compile(rb"[\r\n][ \t]*end_header[ \t]*(\r\n|\n|\r|\Z)", re.IGNORECASE)
+_BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_TYPES = {
+    **{"char": "i1", "short": "i2", "int": "i4", "uchar": "u1", "ushort": "u2", "uint": "u4"},
+    **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    **{"float": "f4", "double": "f8", "float32": "f4", "float64": "f8"},
+}
+
+
+@dataclass
+class _Element:
+    name: str
+    count: int
+    # The type of each property; for a list, the type of its length.
+    types: dict[str, str] = field(default_factory=dict)
+    has_list: bool = False
+
+    @property
+    def record(self) -> np.dtype:
+        return np.dtype(list(self.types.items()))
+
+    @property
+    def least_bytes(self) -> int:
+        return self.count * self.record.itemsize
+
+
+def is_ply(head: bytes) -> bool:
+    return bool(_MAGIC.match(head.decode(encoding_of(head), errors="replace")))
+
+
+def read_ply(stream: BinaryIO) -> np.ndarray:
+    """The vertices, as records with a field for each property."""
+    content = stream.read().removeprefix(codecs.BOM_UTF8)
+    if encoding_of(content) == "utf-16":
+        content = content.decode("utf-16", errors="replace").encode()
+    end = _HEADER_END.search(content)
+    if end is None:
+        raise FileFault("the file is cut short: the header has no end_header")
+    header, body = content[: end.end()].splitlines(), content[end.end() :]
+    layout, elements = _parse_header(header)
+    names = [element.name for element in elements]
+    if names.count("vertex") != 1:
+        raise FileFault(f"expected one element named vertex among {quote(', '.join(names))}")
+    at = names.index("vertex")
+    if elements[at].has_list or not elements[at].types:
+        raise FileFault("the vertices must have properties, and none of them a list")
+    if layout == "ascii":
+        return _read_text(body, elements, at, len(header))
+    return _read_binary(body, elements, at, _BYTE_ORDERS[layout])
+
+
+def _parse_header(lines: list[bytes]) -> tuple[str, list[_Element]]:
+    layout = None
+    elements: list[_Element] = []
+    for line, raw in enumerate(lines, 1):
+        text = raw.decode(errors="replace")
+        match text.lower().split():
+            case [] | ["ply" | "end_header"] | ["comment" | "obj_info", *_]:
+                pass
+            case ["format", name, "1.0" | "1"] if name in _BYTE_ORDERS and layout is None:
+                layout = name
+            case ["element", name, count] if not count.startswith("-"):
+                elements.append(_Element(name, parse_integer(count, "count", line)))
+            case ["property", kind, name] | ["property", "list", kind, _, name] if (
+                elements and kind in _TYPES
+            ):
+                if name in elements[-1].types:
+                    raise FileFault(f"the property {quote(name)} is declared twice", line)
+                elements[-1].types[name] = _TYPES[kind]
+                elements[-1].has_list |= len(text.split()) > 3
+            case _:
+                raise FileFault(f"{quote(text)} is not valid here in a PLY header", line)
+    if layout is None:
+        raise FileFault("the header has no format line")
+    return layout, elements
+
+
+def _read_text(body: bytes, elements: list[_Element], at: int, header_lines: int) -> np.ndarray:
+    lines, vertices = body.splitlines(), elements[at]
+    filled = [index for index, text in enumerate(lines) if text.strip()]
+    declared = sum(element.count for element in elements)
+    if len(filled) < declared:
+        raise FileFault(
+            f"the file is cut short: the header declares {declared:,} records, "
+            f"but it ends after {len(filled):,}",
+            header_lines + len(lines),
+        )
+    if len(filled) > declared:
+        raise FileFault(
+            f"more records follow the {declared:,} that the header declares",
+            header_lines + filled[declared] + 1,
+        )
+    if vertices.count == 0:
+        return np.empty(0, vertices.record)
+    first = sum(element.count for element in elements[:at])
+    start, stop = filled[first], filled[first + vertices.count - 1] + 1
+    with TextReader(BytesIO(b"\n".join(lines[start:stop]))) as text:
+        text.line = header_lines + start
+        table = text.read_table(np.dtype([(name, "f8") for name in vertices.types]), vertices.count)
+    # Writers declare float and then print survey coordinates that float32 would round.
+    return table.records
+
+
+def _read_binary(body: bytes, elements: list[_Element], at: int, byte_order: str) -> np.ndarray:
+    if any(element.has_list and element.count for element in elements[:at]):
+        raise FileFault("an element with a list comes before the vertices, which is not supported")
+    least = sum(element.least_bytes for element in elements)
+    sizes = f"the header declares {least:,} bytes of records, but {len(body):,} follow"
+    if len(body) < least:
+        raise FileFault(f"the file is cut short: {sizes}")
+    if len(body) > least and not any(element.has_list and element.count for element in elements):
+        raise FileFault(sizes)
+    offset = sum(element.least_bytes for element in elements[:at])
+    record = elements[at].record.newbyteorder(byte_order)
+    return np.frombuffer(body, record, elements[at].count, offset)
