@@ -1,0 +1,58 @@
+"""From RoPE's settings to its scheduled function."""
+
+from dataclasses import dataclass
+
+from tvm.tirx import PrimFunc
+
+from sparsetir.ops._options import Options
+from sparsetir.ops._recipes import divisor, lowered
+from sparsetir.ops._rope import program
+from sparsetir.ops._shared_tiles import over_lanes
+from sparsetir.ops._tiles import BLOCK_THREADS, WARP, cpu_lanes
+from sparsetir.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Settings:
+    heads: int
+    head_dim: int
+    rope_dim: int
+    pairing: str
+    options: Options
+    idtype: str
+
+    def program(self) -> PrimFunc:
+        return program.rope(self)
+
+
+def scheduled(settings: Settings) -> PrimFunc:
+    sch = lowered(settings.program(), {})
+    (_on_gpu if settings.options.on_gpu else _on_cpu)(sch, settings)
+    return sch.mod["main"]
+
+
+def _on_cpu(sch: Schedule, settings: Settings) -> None:
+    most = cpu_lanes(settings.options)
+    side, pair = sch.get_loops("rotate0")[-2:]
+    strip, lane = sch.split(pair, [None, divisor(settings.rope_dim // 2, most)])
+    sch.reorder(strip, side, lane)
+    sch.unroll(side)
+    sch.vectorize(lane)
+    if rest := settings.head_dim - settings.rope_dim:
+        sch.vectorize(sch.split(sch.get_loops("keep0")[-1], [None, divisor(rest, most)])[1])
+    sch.parallel(sch.get_loops("token0")[0])
+
+
+def _on_gpu(sch: Schedule, settings: Settings) -> None:
+    """A block takes one token. Its warps share the heads, and their lanes share the pairs."""
+    head, side, pair = sch.get_loops("rotate0")[-3:]
+    sch.reorder(pair, side)
+    sch.unroll(side)
+    nests = [(head, pair)]
+    if settings.rope_dim < settings.head_dim:
+        nests.append(sch.get_loops("keep0")[-2:])
+    warps = min(settings.heads, BLOCK_THREADS // WARP)
+    for head, channel in nests:
+        sch.bind(sch.split(head, [None, warps])[1], "threadIdx.y")
+        over_lanes(sch, channel)
+    sch.bind(sch.get_loops("token0")[0], "blockIdx.x")

@@ -1,0 +1,57 @@
+"""Rotary position embedding in the language."""
+
+from typing import TYPE_CHECKING
+
+from tvm.tirx import PrimFunc
+
+from sparsetir.script import tir as T
+
+if TYPE_CHECKING:
+    from sparsetir.ops._rope.kernels import Settings
+
+
+def rope(settings: "Settings") -> PrimFunc:
+    """``direction`` is 1, or -1 for the transposed rotation, which is the backward pass."""
+    idtype, size = settings.idtype, getattr(T, settings.idtype)
+    dtype, sums = settings.options.dtype, settings.options.accumulator
+    heads, head_dim, rope_dim = settings.heads, settings.head_dim, settings.rope_dim
+    real, pairs, is_partial = getattr(T, sums), rope_dim // 2, rope_dim < head_dim
+    step, gap = (1, pairs) if settings.pairing == "neox" else (2, 1)
+
+    @T.prim_func
+    def rope(
+        x: T.handle,
+        cos: T.handle,
+        sin: T.handle,
+        y: T.handle,
+        positions: T.handle,
+        tokens: size,
+        longest: size,
+        direction: real,
+    ) -> None:
+        Token = T.dense_fixed(tokens, idtype)
+        Place = T.sparse_fixed(Token, (longest, 1), positions, idtype)
+        Position = T.dense_fixed(longest, idtype)
+        Head = T.dense_fixed(heads)
+        Dim = T.dense_fixed(head_dim)
+        Side = T.dense_fixed(2)
+        Pair = T.dense_fixed(pairs)
+        Rest = T.dense_fixed(head_dim - rope_dim)
+        X = T.match_sparse_buffer(x, (Token, Head, Dim), dtype)
+        Cos = T.match_sparse_buffer(cos, (Position, Pair), dtype)
+        Sin = T.match_sparse_buffer(sin, (Position, Pair), dtype)
+        Y = T.match_sparse_buffer(y, (Token, Head, Dim), dtype)
+        with T.sp_iter([Token, Place], "SS", "token") as [t, at]:
+            with T.sp_iter([Head, Side, Pair], "SSS", "rotate") as [h, s, p]:
+                Y[t, h, p * step + s * gap] = T.cast(
+                    T.cast(X[t, h, p * step + s * gap], sums) * T.cast(Cos[at, p], sums)
+                    + T.cast(X[t, h, p * step + (1 - s) * gap], sums)
+                    * T.cast(Sin[at, p], sums)
+                    * T.Select(s == 0, -direction, direction),
+                    dtype,
+                )
+            if is_partial:
+                with T.sp_iter([Head, Rest], "SS", "keep") as [h, d]:
+                    Y[t, h, rope_dim + d] = X[t, h, rope_dim + d]
+
+    return rope
