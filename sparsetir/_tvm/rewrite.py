@@ -70,14 +70,53 @@ _CHILDREN: dict[type, tuple[str, ...]] = {
 _LISTS = {"indices", "args", "vectors", "seq", "iter_values", "match_buffers", "region"}
 
 
+class _Known:
+    """What has been worked out about a node. Holding the node keeps its address its own."""
+
+    __slots__ = ("children", "node", "read", "used", "written")
+
+    def __init__(self, node: Any) -> None:
+        found: list[Any] = []
+        for field in _CHILDREN.get(type(node), ()):
+            child = getattr(node, field)
+            if field in _LISTS:
+                found.extend(child)
+            elif child is not None:
+                found.append(child)
+        self.node, self.children = node, found
+        self.used = self.read = self.written = None
+
+
+# Nodes never change, and the passes ask the same questions of them many times over.
+_known: dict[int, _Known] = {}
+_MOST_KNOWN = 100_000
+
+
+def _about(node: Any) -> _Known:
+    address = node.__chandle__()
+    if (known := _known.get(address)) is None:
+        if len(_known) >= _MOST_KNOWN:
+            _known.clear()
+        known = _known[address] = _Known(node)
+    return known
+
+
 def children(node: Any) -> list[Any]:
-    found: list[Any] = []
-    for field in _CHILDREN.get(type(node), ()):
-        child = getattr(node, field)
-        if field in _LISTS:
-            found.extend(child)
-        elif child is not None:
-            found.append(child)
+    return _about(node).children.copy() if type(node) in _CHILDREN else []
+
+
+def _collected(root: Any, slot: str, own: Callable[[Any], Iterable[Var]]) -> dict[int, Var]:
+    """The variables that ``own`` gives for the nodes under ``root``, by address. Read only."""
+    if isinstance(root, list | tuple):
+        return {k: var for item in root for k, var in _collected(item, slot, own).items()}
+    if type(root) not in _CHILDREN:
+        return {var.__chandle__(): var for var in own(root)}
+    known = _about(root)
+    if (found := getattr(known, slot)) is None:
+        found = {var.__chandle__(): var for var in own(root)}
+        for child in known.children:
+            found.update(_collected(child, slot, own))
+        setattr(known, slot, found)
     return found
 
 
@@ -112,33 +151,41 @@ def find(root: Any, kind: Any) -> list[Any]:
     return [node for node in walk(root) if isinstance(node, kind)]
 
 
+def _itself(node: Any) -> Iterable[Var]:
+    return (node,) if isinstance(node, Var) else ()
+
+
+def _loaded(node: Any) -> Iterable[Var]:
+    return (node.source,) if isinstance(node, Load | ir.TensorRegion) else ()
+
+
+def _stored(node: Any) -> Iterable[Var]:
+    if isinstance(node, tirx.BufferStore):
+        return (node.buffer,)
+    if isinstance(node, Block) and node.match_buffers:
+        return [region.source for region in node.writes]
+    if nodes.is_call(node, "address_of") and isinstance(node.args[0], Load):
+        return (node.args[0].source,)
+    return (node.args[0],) if nodes.is_call(node, "buffer_data") else ()
+
+
 def used_vars(root: Any) -> set[Var]:
     """The variables and buffers that ``root`` mentions."""
-    return set(find(root, Var))
+    return set(_collected(root, "used", _itself).values())
 
 
 def uses(root: Any, variables: Iterable[Var]) -> bool:
-    wanted = variables if isinstance(variables, set | dict) else set(variables)
-    return any(isinstance(node, Var) and node in wanted for node in walk(root))
+    used = _collected(root, "used", _itself)
+    return bool(used) and any(var.__chandle__() in used for var in variables)
 
 
 def read_buffers(root: Any) -> set[Var]:
-    return {node.source for node in find(root, (Load, ir.TensorRegion))}
+    return set(_collected(root, "read", _loaded).values())
 
 
 def written_buffers(root: Any) -> set[Var]:
     """The buffers that ``root`` may write, by stores or through intrinsics."""
-    written = set()
-    for node in walk(root):
-        if isinstance(node, tirx.BufferStore):
-            written.add(node.buffer)
-        elif isinstance(node, Block) and node.match_buffers:
-            written |= {region.source for region in node.writes}
-        elif nodes.is_call(node, "address_of") and isinstance(node.args[0], Load):
-            written.add(node.args[0].source)
-        elif nodes.is_call(node, "buffer_data"):
-            written.add(node.args[0])
-    return written
+    return set(_collected(root, "written", _stored).values())
 
 
 class Rewriter:
@@ -271,8 +318,11 @@ class _Substitution(Rewriter):
     def buffer(self, buffer: Var) -> Var:
         return self.values.get(buffer, buffer)
 
-    def visit_Var(self, var: Var) -> Expr:
-        return self.values.get(var, var)
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, Var):
+            return self.values.get(node, node)
+        is_untouched = isinstance(node, Expr) and not uses(node, self.values)
+        return node if is_untouched else self.rebuild(node)
 
 
 def substitute(root: Any, values: Mapping[Var, Expr]) -> Any:

@@ -46,7 +46,11 @@ def _prefetch(load: Expr, loop: Stmt, distance: int, function: LoopFunction) -> 
     if not is_known or sources & (rewrite.written_buffers(loop) | set(function.workspaces)):
         return nodes.nothing()
     ahead = rewrite.substitute(offset, {loop.loop_var: loop.loop_var + distance})
-    ahead = rewrite.transform(ahead, Load, _clamped)
+    # What the loop's own length reads is known to be there.
+    safe = rewrite.find(loop.extent, Load)
+    ahead = rewrite.transform(
+        ahead, Load, lambda x: x if any(nodes.same(x, known) for known in safe) else _clamped(x)
+    )
     step = _LINE_BYTES // nodes.itemsize(nodes.dtype_of(load.source))
     lines = list(range(0, min(span, _MOST_LINES * step), step))
     # A run that is not whole lines will often reach into one more.

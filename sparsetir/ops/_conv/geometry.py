@@ -13,6 +13,8 @@ from sparsetir.runtime.arrays import frozen
 from sparsetir.runtime.views import view_of
 
 Sizes = tuple[int, ...]
+# Leaves room in int64 for sums and differences of keys.
+MOST_KEYS = 2**61
 
 
 def sizes_of(value: Any, rank: int, label: str, least: int = 1) -> Sizes:
@@ -138,7 +140,7 @@ def checked_sites(coords: np.ndarray, shape: Sizes, label: str = "coords") -> np
             )
     sites = frozen(coords, "int32")
     keys = keys_of(sites, [int(sites[:, 0].max(initial=0)) + 1, *shape])
-    ordered = np.sort(keys)
+    ordered = keys if is_sorted(keys) else np.sort(keys)
     if (repeated := ordered[1:][ordered[1:] == ordered[:-1]]).size:
         first, second = np.flatnonzero(keys == repeated[0])[:2]
         raise InputError(
@@ -147,9 +149,13 @@ def checked_sites(coords: np.ndarray, shape: Sizes, label: str = "coords") -> np
     return sites
 
 
+def is_sorted(keys: np.ndarray) -> bool:
+    return not (keys[1:] < keys[:-1]).any()
+
+
 def steps_of(extents: list[int]) -> list[int]:
-    if math.prod(extents) >= 2**63:
-        raise InputError(f"batches and grid have the sizes {extents}, which make over 2^63 sites")
+    if math.prod(extents) >= MOST_KEYS:
+        raise InputError(f"batches and grid have the sizes {extents}, which make over 2^61 sites")
     return [math.prod(extents[dim + 1 :]) for dim in range(len(extents))]
 
 

@@ -8,20 +8,15 @@ from typing import Any
 import numpy as np
 from tvm.tirx import PrimFunc
 
-from sparsetir.formats._entries import grouped
 from sparsetir.formats._padding import Runs
 from sparsetir.ops._conv import program
-from sparsetir.ops._conv.geometry import Geometry, checked_sites, steps_of, weighted_sum
+from sparsetir.ops._conv.geometry import Geometry, checked_sites, is_sorted, steps_of, weighted_sum
 from sparsetir.ops._gms.settings import Settings
 from sparsetir.ops._gms.tiles import span_for
 from sparsetir.ops._plan import built
 from sparsetir.ops._recipes import lowered
 from sparsetir.runtime.arrays import freeze, frozen, unfrozen
 
-# The hash is linear in the coordinates, so a tap moves every site's bucket alike. Neighbours
-# along the last dimension get neighbouring buckets.
-_MIXERS = (0x2545F491, 0x1B873593, 0x0019660D, 1)
-_BUCKETS_PER_SITE = 4
 # About one in this many of a scan's sites has a neighbour at a given tap.
 _SPARSENESS = 4
 
@@ -39,15 +34,10 @@ class NeighbourMap:
     def pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The input site, the output site and the tap of each pair."""
         span = max(len(self.out_coords), 1)
-        counts, pairs = self._search(span)
-        counts, pairs = counts.reshape(-1), pairs.reshape(-1, span, 2)
-        found = np.concatenate(
-            [
-                pairs[0, :0] if len(pairs) else np.empty((0, 2), np.int32),
-                *(p[:n] for p, n in zip(pairs, counts, strict=True)),
-            ]
-        )
-        return found[:, 1], found[:, 0], np.arange(counts.size).repeat(counts)
+        counts, pairs, in_order, out_order = self._search(span)
+        found = pairs[np.arange(span) < counts[..., None]]
+        taps = np.arange(counts.size).repeat(counts.reshape(-1))
+        return in_order[found[:, 1]], out_order[found[:, 0]], taps
 
     def _tiled(self, settings: Settings) -> dict[str, Any]:
         """The structure that the gather-matmul-scatter takes."""
@@ -58,17 +48,18 @@ class NeighbourMap:
         return self._tiles[key]
 
     def _arranged(self, span: int, height: int, idtype: str) -> dict[str, Any]:
-        counts, pairs = self._search(span)
+        counts, pairs, in_order, out_order = self._search(span)
         (parts, taps), lists = counts.shape, np.flatnonzero(counts)
         tiles = Runs(lists, lists * span, counts.reshape(-1)[lists].astype(np.int64)).cut(height)
         rows, sources = (unfrozen((len(tiles), height), np.dtype(idtype)) for _ in range(2))
         arrange = built(program.arrange, (idtype,), "cpu", None)
-        arrange(pairs.reshape(-1, 2), tiles.starts, tiles.lengths, rows, sources, span=span)
+        arrange(pairs.reshape(-1, 2), tiles.starts, tiles.lengths, in_order, rows, sources, span=span)
         return {
             "tile_starts": frozen(np.searchsorted(tiles.rows, np.arange(parts + 1) * taps), idtype),
             "relations": frozen(tiles.rows % taps, idtype),
             "rows": freeze(rows).reshape(-1),
             "sources": freeze(sources).reshape(-1),
+            "order": frozen(out_order, idtype),
             "n_in": len(self.coords),
             "n_out": len(self.out_coords),
             "n_relations": taps,
@@ -78,8 +69,11 @@ class NeighbourMap:
             "span": span,
         }
 
-    def _search(self, span: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each part and tap, how many pairs it has, and their outputs and inputs."""
+    def _search(self, span: int) -> tuple[np.ndarray, ...]:
+        """For each part and tap, how many pairs it has, and their outputs and inputs.
+
+        Both count the sites in sorted order. The last two results give each one's own number.
+        """
         geometry, inputs, outputs = self._geometry, self.coords, self.out_coords
         offsets, ones = geometry.offsets(), (1,) * len(geometry.stride)
         scales = (geometry.stride, ones) if geometry.transposed else (ones, geometry.stride)
@@ -88,30 +82,23 @@ class NeighbourMap:
         grids = zip(geometry.shape, scales[0], geometry.out_shape, scales[1], margin, strict=True)
         batches = max(int(sites[:, 0].max(initial=0)) for sites in (inputs, outputs)) + 1
         extents = [batches, *(max(n * s, m * t) + edge for n, s, m, t, edge in grids)]
-        steps, mixers = steps_of(extents), _MIXERS[-len(extents) :]
-        buckets = 1 << (_BUCKETS_PER_SITE * len(inputs)).bit_length()
+        steps = steps_of(extents)
 
-        def located(sites: np.ndarray, scale: tuple[int, ...]) -> list[np.ndarray]:
-            factors = np.array([1, *scale], np.int64)
-            return [weighted_sum(sites, factors * weights) for weights in (steps, mixers)]
+        def located(sites: np.ndarray, scale: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+            keys = weighted_sum(sites, np.array([1, *scale], np.int64) * steps)
+            if is_sorted(keys):
+                return keys, np.arange(keys.size, dtype=np.int32)
+            order = np.argsort(keys)
+            return keys[order], order.astype(np.int32)
 
-        keys, homes = located(inputs, scales[0])
+        keys, in_order = located(inputs, scales[0])
         is_same = outputs is inputs and scales[0] == scales[1]
-        asked = (keys, homes) if is_same else located(outputs, scales[1])
-        starts, order = counted(homes & (buckets - 1), buckets)
-        parts = -(-len(outputs) // span)
-        counts = np.empty((parts, geometry.volume), np.int32)
-        pairs = np.empty((*counts.shape, span, 2), np.int32)
-        moves = (weighted_sum(offsets, weights[1:]) for weights in (steps, mixers))
-        search = built(_scheduled_search, (), "cpu", None)
-        search(starts, keys[order], order, *asked, *moves, counts, pairs, n_keys=steps[0] * batches)
-        return counts, pairs
-
-
-def counted(homes: np.ndarray, buckets: int) -> tuple[np.ndarray, np.ndarray]:
-    starts, order = grouped(homes, buckets, "int32" if buckets < 2**31 else "int64")
-    order = np.arange(homes.size) if order is None else order
-    return starts.astype(np.int64), order.astype(np.int32, copy=False)
+        asked, out_order = (keys, in_order) if is_same else located(outputs, scales[1])
+        moves = weighted_sum(offsets, steps[1:])
+        starts = np.searchsorted(keys, asked[::span, None] + moves)
+        counts, pairs = np.empty(starts.shape, np.int32), np.empty((*starts.shape, span, 2), np.int32)
+        built(_scheduled_search, (), "cpu", None)(keys, asked, moves, starts, counts, pairs)
+        return counts, pairs, in_order, out_order
 
 
 def _scheduled_search() -> PrimFunc:

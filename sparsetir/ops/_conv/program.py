@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from tvm.tirx import PrimFunc
 
 from sparsetir._tvm.nodes import Expr
+from sparsetir.ops._conv.geometry import MOST_KEYS
 from sparsetir.script import tir as T
 
 if TYPE_CHECKING:
@@ -14,58 +15,53 @@ if TYPE_CHECKING:
 def search() -> PrimFunc:
     """For each part of the outputs and each tap, lists the outputs that have an input there.
 
-    ``Site`` is a hash table: a sparse matrix with a row for each bucket and a column for each key.
+    Both lists of keys are sorted, and a tap moves all keys alike, so one merge finds the matches.
+    It does without branches, which no processor could predict.
     """
+    beyond = MOST_KEYS * 3
 
     @T.prim_func
     def search(
-        bucket_starts: T.handle,
-        site_keys: T.handle,
-        site: T.handle,
-        key: T.handle,
-        home: T.handle,
-        key_step: T.handle,
-        home_step: T.handle,
+        in_key: T.handle,
+        out_key: T.handle,
+        step: T.handle,
+        start: T.handle,
         counts: T.handle,
         pairs: T.handle,
-        n_buckets: T.int64,
-        n_keys: T.int64,
         n_in: T.int64,
         n_out: T.int64,
         n_taps: T.int64,
         n_parts: T.int64,
         span: T.int64,
     ) -> None:
-        Bucket = T.dense_fixed(n_buckets, "int64")
-        Held = T.sparse_variable(
-            Bucket, (n_keys, n_in), (bucket_starts, site_keys), "int64", sorted=False
-        )
+        Input = T.dense_fixed(n_in, "int64")
         Output = T.dense_fixed(n_out, "int64")
         Tap = T.dense_fixed(n_taps, "int64")
         Part = T.dense_fixed(n_parts, "int64")
         Owned = T.dense_fixed(span, "int64")
         Two = T.dense_fixed(2)
-        Site = T.match_sparse_buffer(site, (Bucket, Held), "int32", default_value=-1)
-        Key = T.match_sparse_buffer(key, (Output,), "int64")
-        Home = T.match_sparse_buffer(home, (Output,), "int64")
-        KeyStep = T.match_sparse_buffer(key_step, (Tap,), "int64")
-        HomeStep = T.match_sparse_buffer(home_step, (Tap,), "int64")
+        InKey = T.match_sparse_buffer(in_key, (Input,), "int64", default_value=T.int64(beyond))
+        OutKey = T.match_sparse_buffer(out_key, (Output,), "int64")
+        Step = T.match_sparse_buffer(step, (Tap,), "int64")
+        Start = T.match_sparse_buffer(start, (Part, Tap), "int64")
         Counts = T.match_sparse_buffer(counts, (Part, Tap), "int32")
         Pairs = T.match_sparse_buffer(pairs, (Part, Tap, Owned, Two), "int32")
         with T.sp_iter([Part, Tap], "SS", "search") as [p, t]:
-            found = T.alloc_buffer((2,), "int32", scope="local")
+            source = T.alloc_buffer((1,), "int64", scope="local")
+            row = T.alloc_buffer((1,), "int64", scope="local")
+            found = T.alloc_buffer((1,), "int64", scope="local")
+            gap = T.alloc_buffer((1,), "int64", scope="local")
+            source[0] = Start[p, t]
+            row[0] = 0
             found[0] = 0
-            with T.sp_iter([Owned], "R", "probe") as [i]:
-                sought = T.alloc_buffer((2,), "int64", scope="local")
-                if p * span + i < n_out:
-                    sought[0] = (Home[p * span + i] + HomeStep[t]) & (n_buckets - 1)
-                    sought[1] = Key[p * span + i] + KeyStep[t]
-                    found[1] = Site[sought[0], sought[1]]
-                    if found[1] >= 0:
-                        Pairs[p, t, found[0], 0] = T.cast(i, "int32")
-                        Pairs[p, t, found[0], 1] = found[1]
-                        found[0] += 1
-            Counts[p, t] = found[0]
+            while row[0] < T.min(span, n_out - p * span):
+                gap[0] = InKey[source[0]] - (OutKey[p * span + row[0]] + Step[t])
+                Pairs[p, t, found[0], 0] = T.cast(row[0], "int32")
+                Pairs[p, t, found[0], 1] = T.cast(source[0], "int32")
+                found[0] += T.cast(gap[0] == 0, "int64")
+                source[0] += T.cast(gap[0] <= 0, "int64")
+                row[0] += T.cast(gap[0] >= 0, "int64")
+            Counts[p, t] = T.cast(found[0], "int32")
 
     return search
 
@@ -78,9 +74,11 @@ def arrange(idtype: str) -> PrimFunc:
         pairs: T.handle,
         first: T.handle,
         filled: T.handle,
+        order: T.handle,
         rows: T.handle,
         sources: T.handle,
         n_pairs: T.int64,
+        n_in: T.int64,
         n_tiles: T.int64,
         height: T.int64,
         span: T.int32,
@@ -92,11 +90,13 @@ def arrange(idtype: str) -> PrimFunc:
         Pairs = T.match_sparse_buffer(pairs, (Pair, Two), "int32")
         First = T.match_sparse_buffer(first, (Tile,), "int64")
         Filled = T.match_sparse_buffer(filled, (Tile,), "int64")
+        Input = T.dense_fixed(n_in, "int64")
+        Order = T.match_sparse_buffer(order, (Input,), "int32")
         Rows = T.match_sparse_buffer(rows, (Tile, Slot), idtype)
         Sources = T.match_sparse_buffer(sources, (Tile, Slot), idtype)
         with T.sp_iter([Tile, Slot], "SS", "arrange") as [t, s]:
             Rows[t, s] = T.cast(T.if_then_else(s < Filled[t], Pairs[First[t] + s, 0], span), idtype)
-            Sources[t, s] = T.cast(T.if_then_else(s < Filled[t], Pairs[First[t] + s, 1], 0), idtype)
+            Sources[t, s] = T.cast(T.if_then_else(s < Filled[t], Order[Pairs[First[t] + s, 1]], 0), idtype)
 
     return arrange
 

@@ -2,6 +2,7 @@
 
 The output's rows are cut into parts of ``span``. A part lists its tiles, each of one relation. A
 tile lists its rows, counted within the part, with ``span`` for padding. A row lists its sources.
+A convolution cuts its sites in sorted order, and ``Order`` gives each one's row of the output.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
     is_atomic, is_ragged, is_weighted = settings.is_atomic, settings.is_ragged, settings.is_weighted
     on_cores, is_depthwise = settings.on_tensor_cores, settings.is_depthwise
     is_half, activation = options.is_half, settings.activation
+    packs = is_half or settings.weights != "rio" or outputs % width != 0
     finishes = is_half or activation is not None
     operand, scope = dtype if on_cores else sums, "shared" if options.on_gpu else "local"
     tile_scope = "shared" if on_cores else "local"
@@ -39,6 +41,12 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
             return W[in_order(r, k, b * outputs + o)]
         return W[o, 0, r] if is_depthwise else W[b * per_group[0] + k, o, r]
 
+    def place(Order: Any, row: Expr) -> Expr:
+        return row if is_ragged else Order[row]
+
+    def factor(W: Any, Packed: Any, r: Expr, b: Expr, s: Expr, k: Expr, n: Expr) -> Expr:
+        return T.cast(Packed[r, b, s, k, n], sums) if packs else weight(W, r, b, k, s * width + n)
+
     def channel(b: Expr, k: Expr, o: Expr) -> Expr:
         return o if is_depthwise else b * depth + k
 
@@ -53,6 +61,7 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
         y: T.handle,
         values: T.handle,
         edges: T.handle,
+        order: T.handle,
         tile_starts: T.handle,
         relations: T.handle,
         rows: T.handle,
@@ -66,6 +75,7 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
         n_parts: size,
         span: size,
     ) -> None:
+        T.func_attr({"distinct": ["Order"]})
         Part = T.dense_fixed(1 if is_atomic else n_parts, idtype)
         Tile = (
             T.sparse_fixed(Part, (n_relations, n_tiles), relations, idtype)
@@ -101,6 +111,7 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
         Edges = (
             T.match_sparse_buffer(edges, (Part, Tile, Row, Source), idtype) if is_weighted else X
         )
+        Order = X if is_ragged else T.match_sparse_buffer(order, (Output,), idtype, default_value=-1)
         Packed = T.alloc_sparse_buffer((Relation, Block, Strip, Depth, Lane), operand)
         Totals = T.alloc_sparse_buffer((Output, Out), sums) if is_half else Y
         Sums = T.alloc_sparse_buffer((Part, Tile, Row, Gathered), sums, scope)
@@ -109,15 +120,16 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
         )
         Products = T.alloc_sparse_buffer((Part, Tile, Block, Strip, Row, Lane), sums, tile_scope)
 
-        with T.sp_iter([Relation, Block, Strip, Depth, Lane], "SSSSS", "pack") as [r, b, s, k, n]:
-            Packed[r, b, s, k, n] = T.cast(weight(W, r, b, k, s * width + n), operand)
+        if packs:
+            with T.sp_iter([Relation, Block, Strip, Depth, Lane], "SSSSS", "pack") as [r, b, s, k, n]:
+                Packed[r, b, s, k, n] = T.cast(weight(W, r, b, k, s * width + n), operand)
         if is_atomic:
             with T.sp_iter([Output, Out], "SS", "start") as [i, o]:
                 Totals[i, o] = T.cast(Bias[o], sums)
         with T.sp_iter([Part], "S", "part") as [p]:
             if not is_atomic:
                 with T.sp_iter([Owned, Out], "SS", "start") as [i, o]:
-                    Totals[p * span + i, o] = T.cast(Bias[o], sums)
+                    Totals[place(Order, p * span + i), o] = T.cast(Bias[o], sums)
             with T.sp_iter([Tile], "S", "tile") as [r]:
                 with T.sp_iter([Row, Source, Gathered], "SRS", "gather") as [i, j, c]:
                     with T.init():
@@ -137,15 +149,15 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
                             Products[p, r, b, s, i, n] = 0.0
                         Products[p, r, b, s, i, n] += T.cast(
                             Left[p, r, i, channel(b, k, s * width + n)], sums
-                        ) * T.cast(Packed[r, b, s, k, n], sums)
+                        ) * factor(W, Packed, r, b, s, k, n)
                     with T.sp_iter([Row, Lane], "SS", "scatter") as [i, n]:
                         if i < span and s * width + n < outputs:
-                            Totals[p * span + i, b * outputs + s * width + n] += Products[
+                            Totals[place(Order, p * span + i), b * outputs + s * width + n] += Products[
                                 p, r, b, s, i, n
                             ]
             if finishes and not is_atomic:
                 with T.sp_iter([Owned, Out], "SS", "finish") as [i, o]:
-                    Y[p * span + i, o] = finished(Totals[p * span + i, o])
+                    Y[place(Order, p * span + i), o] = finished(Totals[place(Order, p * span + i), o])
         if finishes and is_atomic:
             with T.sp_iter([Output, Out], "SS", "finish") as [i, o]:
                 Y[i, o] = finished(Totals[i, o])

@@ -7,10 +7,9 @@ from tvm.tirx import PrimFunc
 from sparsetir.ops._gms.settings import Settings
 from sparsetir.ops._recipes import lowered, vectorize_last
 from sparsetir.ops._shared_tiles import multiply_on_tensor_cores, over_lanes
-from sparsetir.ops._tiles import prefetch_distance
+from sparsetir.ops._tiles import cpu_tile, prefetch_distance
 from sparsetir.schedule import Schedule, wmma
 
-_MOST_VECTOR_LANES = 128
 
 
 def scheduled(settings: Settings) -> PrimFunc:
@@ -28,8 +27,12 @@ def _on_cpu(sch: Schedule, settings: Settings) -> None:
     """A thread owns a part, and a tile of products stays in its registers."""
     block, row, source, channel = _gather_loops(sch, settings)
     count = int(sch.get(channel).extent)
-    run, vector = sch.split(channel, [None, min(count, _MOST_VECTOR_LANES)])
+    run, vector = sch.split(channel, [None, cpu_tile(count, settings.options)])
     sch.reorder(run, source, vector)
+    if settings.is_ragged:
+        total = sch.cache_write(block, 0, "local")
+        sch.reverse_compute_at(total, run, preserve_unit_loops=True)
+        vectorize_last(sch, total)
     sch.vectorize(vector)
     sch.decompose_reduction(block, source)
     distance = prefetch_distance(count, settings.options)

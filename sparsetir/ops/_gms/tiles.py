@@ -47,9 +47,9 @@ def edge_tiles(
     keys = keys[edges]
     rows = _runs_of(keys, idtype)
     if settings.is_atomic:
-        # As in ELL3D, the rows of a tile come from one bucket of lengths, or from neighbours.
         rows = rows.cut(_LONGEST_ROW)
-        rows = rows.where(np.lexsort((np.frexp(rows.lengths - 1)[1], rows.rows // span)))
+    # As in ELL3D, a tile takes rows of like length: warps get even work, and branches a pattern.
+    rows = rows.where(np.lexsort((np.minimum(rows.lengths, _LONGEST_ROW), rows.rows // span)))
     tiles = _runs_of(rows.rows // span, idtype).cut(height)
     members = tiles.padded(height)
     slots = replace(

@@ -189,9 +189,10 @@ class AccessLowering(rewrite.Rewriter):
                 before = [c for ancestor in layout.chain(dim) for c in conditions[ancestor]]
                 place, conditions[dim] = self._search(axis, parent, coordinate, before)
             else:
+                exists, coordinate = _without_absence(coordinate)
                 place = Place(axis, parent, coordinate)
                 size = self._dense_size(buffer, dim, parent)
-                conditions[dim] = self._in_range(index, coordinate, size)
+                conditions[dim] = [*exists, *self._in_range(index, coordinate, size)]
             places.append(place)
         return _Element(_positions(buffer, places), [c for tests in conditions for c in tests])
 
@@ -234,6 +235,13 @@ class AccessLowering(rewrite.Rewriter):
         found = [position >= 0, position < count, stored(position).equal(coordinate)]
         self._found.append((Place(axis, parent, position), coordinate, found))
         return self._found[-1][0], found
+
+
+def _without_absence(coordinate: Expr) -> tuple[list[Expr], Expr]:
+    """A coordinate that is read with a negative default addresses nothing unless it is stored."""
+    if nodes.is_call(coordinate, "if_then_else") and (nodes.as_int(coordinate.args[2]) or 0) < 0:
+        return nodes.conjuncts(coordinate.args[0]), coordinate.args[1]
+    return [], coordinate
 
 
 def _same(a: Place | None, b: Place | None) -> bool:
