@@ -5,12 +5,51 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from sparsetir import __version__
 from sparsetir.errors import SparseTIRError
 
+
+class _Benchmark(NamedTuple):
+    summary: str
+    files: str
+    feat: str
+    default_feats: tuple[int, ...]
+
+
+_MATRIX = "a .mtx, .npz or .smtx file, gzipped or not"
+_GRAPH = f"{_MATRIX} (default: a generated power-law graph)"
+
 # Each name has a module `sparsetir.bench._<name>` with a function `cases`.
-_BENCHMARKS = {"spmm": "a sparse matrix times a dense one"}
+_BENCHMARKS = {
+    "spmm": _Benchmark(
+        "a sparse matrix times a dense one", _GRAPH, "feature sizes", (32, 128, 512)
+    ),
+    "sddmm": _Benchmark(
+        "dot products at a sparse matrix's entries", _GRAPH, "feature sizes", (32, 128, 512)
+    ),
+    "rgcn": _Benchmark(
+        "a relational graph convolution",
+        "an .npz of src, dst, rel, num_nodes and num_rels, to which the inverse edges are added "
+        "(default: a generated graph)",
+        "channels, in and out",
+        (32,),
+    ),
+    "conv": _Benchmark(
+        "a submanifold 3x3x3 convolution",
+        "a .bin, .npy, .npz or .ply point cloud in metres, cut into 0.05 m voxels "
+        "(default: a generated scene)",
+        "channels, in and out",
+        (32, 64),
+    ),
+    "attention": _Benchmark(
+        "sparse attention with 12 heads",
+        f"a mask as {_MATRIX} (default: 4096 tokens with |i - j| <= 256)",
+        "sizes of a head",
+        (64,),
+    ),
+}
 
 _EXIT_WRONG_RESULT = 1
 _EXIT_ERROR = 2
@@ -53,29 +92,24 @@ def _parser() -> argparse.ArgumentParser:
     operators = bench.add_subparsers(
         title="operators", dest="operator", metavar="OPERATOR", required=True
     )
-    for name, summary in _BENCHMARKS.items():
+    for name, benchmark in _BENCHMARKS.items():
+        description = f"Check {benchmark.summary}, and time it beside its peers."
         _add_bench_options(
-            operators.add_parser(
-                name, help=summary, description=f"Check {summary}, and time it beside its peers."
-            )
+            operators.add_parser(name, help=benchmark.summary, description=description), benchmark
         )
     return parser
 
 
-def _add_bench_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files",
-        nargs="*",
-        metavar="FILE",
-        help="a .mtx, .npz or .smtx file, gzipped or not (default: a generated power-law graph)",
-    )
+def _add_bench_options(parser: argparse.ArgumentParser, benchmark: _Benchmark) -> None:
+    feats = " ".join(map(str, benchmark.default_feats))
+    parser.add_argument("files", nargs="*", metavar="FILE", help=benchmark.files)
     parser.add_argument(
         "--feat",
         nargs="+",
         action="extend",
         type=_feature_size,
         metavar="N",
-        help="feature sizes (default: 32 128 512, or 32 on cuda-sim)",
+        help=f"{benchmark.feat} (default: {feats}; on cuda-sim, {benchmark.default_feats[0]})",
     )
     parser.add_argument(
         "--target",
@@ -96,7 +130,9 @@ def _bench(arguments: argparse.Namespace) -> int:
     from sparsetir.bench._runner import run_benchmark
 
     benchmark = importlib.import_module(f"sparsetir.bench._{arguments.operator}")
+    defaults = _BENCHMARKS[arguments.operator].default_feats
+    feats = arguments.feat or (defaults[:1] if arguments.target == "cuda-sim" else defaults)
     passed = run_benchmark(
-        arguments.operator, benchmark.cases, arguments.files, arguments.feat, arguments.target
+        arguments.operator, benchmark.cases, arguments.files, feats, arguments.target
     )
     return 0 if passed else _EXIT_WRONG_RESULT

@@ -33,11 +33,11 @@ class Device:
                 )
             return cls(target, torch, f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
         if torch is None:
-            return cls(target, None, "SciPy uses one thread; install torch for faster peers")
+            return cls(target, None, "install torch for the fastest peers")
         if "OMP_NUM_THREADS" not in os.environ:
             # torch leaves out hyperthreads by default.
             torch.set_num_threads(_usable_cores())
-        threads = f"threads: {torch.get_num_threads()} (SciPy: 1)"
+        threads = f"threads: {torch.get_num_threads()}"
         return cls(target, torch, f"{threads}, torch {torch.__version__}")
 
     @property
@@ -53,6 +53,15 @@ class Device:
         if self.torch is None:
             return array
         return self.torch.tensor(array, device="cuda" if self.is_gpu else "cpu")
+
+    def random(self, *shapes: tuple[int, ...]) -> list[Any]:
+        """Different float32 operands within [-1, 1], the same on every run."""
+        generator = np.random.default_rng(0)
+        return [self.put(2 * generator.random(shape, np.float32) - 1) for shape in shapes]
+
+    def can_run(self, package: str) -> bool:
+        """Whether an optional package of peers is installed, along with the torch it needs."""
+        return self.torch is not None and importlib.util.find_spec(package) is not None
 
     def to_numpy(self, array: Any) -> np.ndarray:
         """The array on the host; a view of it if it is there already."""

@@ -1,7 +1,9 @@
 """The sparse matrices that benchmarks run on: the user's files, or a generated graph."""
 
 import os
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -18,11 +20,30 @@ def benchmark_matrices(
     if not files:
         nodes, edges = (500, 2_000) if device.is_simulated else (20_000, 200_000)
         return [("power-law", power_law_graph(nodes, edges))]
+    return [(name, _load(file)) for name, file in named(files)]
+
+
+def named(files: Sequence[str]) -> list[tuple[str, str]]:
+    """Each file after its label: its base name, unless another file shares that."""
     names = [os.path.basename(file) for file in files]
     return [
-        (name if names.count(name) == 1 else file, _load(file))
+        (name if names.count(name) == 1 else file, file)
         for name, file in zip(names, files, strict=True)
     ]
+
+
+def index_types(largest: int) -> list[type]:
+    """The types in which torch can be given indices. Which is faster varies."""
+    return [np.int32, np.int64] if largest < 2**31 else [np.int64]
+
+
+def torch_csr(matrix: scipy.sparse.csr_array, index_type: type, device: Device) -> Any:
+    arrays = matrix.indptr.astype(index_type), matrix.indices.astype(index_type), matrix.data
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        return device.torch.sparse_csr_tensor(
+            *map(device.put, arrays), matrix.shape, check_invariants=True
+        )
 
 
 def power_law_graph(nodes: int, edges: int) -> scipy.sparse.csr_array:

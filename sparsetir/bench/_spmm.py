@@ -1,6 +1,5 @@
 """The SpMM benchmark: `A @ X` beside SciPy, `torch.sparse` and `embedding_bag`."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import matmul
@@ -12,7 +11,7 @@ import scipy.sparse
 from sparsetir.bench._case import Call, Case
 from sparsetir.bench._check import Reference
 from sparsetir.bench._device import Device
-from sparsetir.bench._matrices import benchmark_matrices
+from sparsetir.bench._matrices import benchmark_matrices, index_types, torch_csr
 
 
 def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Case]:
@@ -23,12 +22,13 @@ def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterato
     for name, matrix in matrices:
         rows, cols = matrix.shape
         for feat in feats:
-            dense = device.put(2 * np.random.default_rng(0).random((cols, feat), np.float32) - 1)
+            (dense,) = device.random((cols, feat))
             yield Case(
                 labels={"matrix": name, "rows": rows, "nnz": matrix.nnz, "feat": feat},
                 reference=reference(matrix, device.to_numpy(dense)),
                 ours=partial(SpMM(matrix, feat, target=device.target), dense),
                 peers=peers(matrix, dense, device),
+                notes=["SciPy uses one thread."] if device.target == "cpu" else [],
             )
 
 
@@ -43,7 +43,7 @@ def peers(matrix: scipy.sparse.csr_array, dense: Any, device: Device) -> dict[st
     if not device.is_gpu:
         calls["scipy"] = [partial(matmul, matrix, device.to_numpy(dense))]
     if device.torch is not None:
-        for index_type in [np.int32, np.int64] if matrix.nnz < 2**31 else [np.int64]:
+        for index_type in index_types(matrix.nnz):
             for name, call in _torch_calls(matrix, index_type, dense, device):
                 calls.setdefault(name, []).append(call)
     return calls
@@ -53,14 +53,8 @@ def _torch_calls(
     matrix: scipy.sparse.csr_array, index_type: type, dense: Any, device: Device
 ) -> Iterator[tuple[str, Call]]:
     torch = device.torch
-    indptr = device.put(matrix.indptr.astype(index_type))
-    indices = device.put(matrix.indices.astype(index_type))
-    values = device.put(matrix.data)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        sparse = torch.sparse_csr_tensor(
-            indptr, indices, values, matrix.shape, check_invariants=True
-        )
+    sparse = torch_csr(matrix, index_type, device)
+    indptr, indices, values = sparse.crow_indices(), sparse.col_indices(), sparse.values()
     yield "torch.sparse", partial(torch.mm, sparse, dense)
     if device.is_gpu:
         return

@@ -16,6 +16,10 @@ class Row:
     seconds: dict[str, float] = field(default_factory=dict)
 
     @property
+    def has_peers(self) -> bool:
+        return len(self.seconds) > 1
+
+    @property
     def speedup(self) -> float:
         fastest_peer = min(time for name, time in self.seconds.items() if name != OURS)
         return fastest_peer / self.seconds[OURS]
@@ -24,8 +28,10 @@ class Row:
 def format_table(rows: Sequence[Row]) -> str:
     timed = [row for row in rows if row.seconds]
     headings = [*rows[0].labels, "check"]
-    if timed:
-        headings += [*timed[0].seconds, "speedup"]
+    compared = [row for row in timed if row.has_peers]
+    headings += dict.fromkeys(name for row in timed for name in row.seconds)
+    if compared:
+        headings.append("speedup")
     grid = [headings]
     for row in rows:
         cells = _cells(row)
@@ -38,7 +44,7 @@ def format_table(rows: Sequence[Row]) -> str:
     if timed:
         lines += ["", "Times are medians, in milliseconds."]
     # A mean over only the cases that passed would flatter.
-    if len(timed) == len(rows):
+    if len(compared) == len(rows):
         speedups = [row.speedup for row in rows]
         lines.append(
             f"Speedup over the fastest peer: geometric mean "
@@ -53,8 +59,8 @@ def _cells(row: Row) -> dict[str, str]:
         for heading, label in row.labels.items()
     }
     cells["check"] = "FAILED" if row.mismatch else "ok"
-    if row.seconds:
-        cells |= {name: _milliseconds(time) for name, time in row.seconds.items()}
+    cells |= {name: _milliseconds(time) for name, time in row.seconds.items()}
+    if row.has_peers:
         cells["speedup"] = f"{row.speedup:.2f}x"
     return cells
 

@@ -26,7 +26,7 @@ def run(target, **ours):
     cases = [
         Case({"matrix": name, "nnz": 1200}, reference, call, peers) for name, call in ours.items()
     ]
-    return run_benchmark("demo", lambda *arguments: cases, [], None, target)
+    return run_benchmark("demo", lambda *arguments: cases, [], [], target)
 
 
 def test_table_compares_with_the_best_variant_of_the_best_peer(capsys):
@@ -54,4 +54,22 @@ def test_simulator_prints_no_time(capsys):
     assert capsys.readouterr().out.splitlines()[2:] == [
         "matrix    nnz  check",
         "first   1,200     ok",
+    ]
+
+
+def test_missing_and_wrong_peers_are_reported(capsys):
+    def broken():
+        raise RuntimeError("no compiler\nat all")
+
+    reference = Reference(np.ones(1), np.zeros(1))
+    alone = Case({"matrix": "a"}, reference, contender(1), {}, title="Alone")
+    alone.add_peer("broken", lambda: [broken])
+    beside = Case({"matrix": "b"}, reference, contender(1), {"sloppy": [contender(2, value=3)]})
+    assert run_benchmark("demo", lambda *arguments: [alone, beside], [], [], "cpu")
+    sections = capsys.readouterr().out.split("\n\n")
+    assert sections[1:3] == ["Alone", "matrix  check  sparsetir\na          ok       1.00"]
+    assert sections[4].split()[-2:] == ["2.00", "2.00x"]
+    assert sections[-1].splitlines() == [
+        "broken could not run here: RuntimeError: no compiler",
+        "sloppy is timed, but its result fails the check.",
     ]

@@ -30,3 +30,16 @@ def test_rounds_are_interleaved_in_varying_order():
     median_seconds(calls, stopwatch)
     assert all(sorted(order[at : at + 3]) == [0, 1, 2] for at in range(0, len(order), 3))
     assert {pair for pair in pairwise(order) if pair[1] == 0} >= {(1, 0), (2, 0)}
+
+
+def test_only_slow_peers_get_three_rounds():
+    costs = {(lambda: None): cost for cost in (0.5, 0.1, 0.29, 0.31)}
+    samples = Counter()
+
+    def stopwatch(call, repeats):
+        samples[call] += 1
+        return costs[call] * repeats
+
+    median_seconds(list(costs), stopwatch)
+    warm_up = 3
+    assert [samples[call] - warm_up for call in costs] == [9, 9, 9, 3]

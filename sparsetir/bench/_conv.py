@@ -1,0 +1,102 @@
+"""The benchmark of submanifold convolution and its planning, beside planned torch and spconv."""
+
+import gc
+import importlib
+import weakref
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from sparsetir.bench._case import Call, Case
+from sparsetir.bench._clouds import Cloud, benchmark_clouds
+from sparsetir.bench._device import Device
+from sparsetir.bench._edges import planned_torch, reference
+
+_WINDOW = (3, 3, 3)
+
+
+def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Case]:
+    for cloud in benchmark_clouds(files, device):
+        edges = cloud.neighbours()
+        sizes = {"sites": edges.num_nodes, "pairs": len(edges.src)}
+        for feat in feats:
+            x, weights = device.random((edges.num_nodes, feat), (feat, feat, *_WINDOW))
+            by_tap = weights.reshape(feat, feat, -1).swapaxes(0, 2)
+            labels: dict[str, str | int] = {"cloud": cloud.name, **sizes, "feat": feat}
+            expected = reference(edges, device.to_numpy(x), device.to_numpy(by_tap))
+            plan = partial(_plan, cloud, feat, device)
+
+            case = Case(
+                labels,
+                expected,
+                ours=partial(plan(), x, weights),
+                peers=planned_torch(edges, x, by_tap, device),
+                title="Submanifold 3x3x3 convolution, planned beforehand",
+            )
+            if device.can_run("spconv"):
+                case.add_peer("spconv", partial(_spconv, cloud, x, weights, device))
+            yield case
+
+            # Rebinding drops the plan above, which would otherwise lend its map to these.
+            case = Case(
+                labels,
+                expected,
+                ours=plan,
+                peers={},
+                title="Its neighbour map, with all planning",
+                proof=partial(_plan_and_run, plan, x, weights),
+            )
+            if device.can_run("spconv"):
+                case.add_peer("spconv", partial(_spconv_map, cloud, device))
+            elif not device.is_simulated:
+                case.notes.append("Install spconv to compare with its neighbour map.")
+            yield case
+
+
+def _plan(cloud: Cloud, feat: int, device: Device) -> Any:
+    # Imported late so that a bad file is reported without waiting for TVM.
+    from sparsetir.ops import SparseConv
+
+    plan = SparseConv(
+        cloud.coords, cloud.shape, feat, feat, _WINDOW, submanifold=True, target=device.target
+    )
+    # A plan leaves binding its indices to the first call, but that is planning too.
+    _ = plan._without_bias
+    return plan
+
+
+def _plan_and_run(plan: Call, x: Any, weights: Any) -> Any:
+    made = plan()
+    result, neighbour_map = made(x, weights), weakref.ref(made.neighbour_map)
+    del made
+    if neighbour_map() is not None:
+        gc.collect()  # The first build may leave a plan in a cycle, with its map.
+    return result
+
+
+def _spconv(cloud: Cloud, x: Any, weights: Any, device: Device) -> list[Call]:
+    spconv = importlib.import_module("spconv.pytorch")
+    layer = spconv.SubMConv3d(x.shape[1], len(weights), _WINDOW, bias=False, indice_key="map")
+    channels_last = weights.permute(0, 2, 3, 4, 1).contiguous()
+    layer.weight = device.torch.nn.Parameter(channels_last, requires_grad=False)
+    tensor = spconv.SparseConvTensor(x, device.put(cloud.coords), list(cloud.shape), 1)
+    # The output carries the map, which later calls then find under its key.
+    mapped = layer.eval()(tensor).replace_feature(x)
+    return [lambda: layer(mapped).features]
+
+
+def _spconv_map(cloud: Cloud, device: Device) -> list[Call]:
+    build = partial(
+        importlib.import_module("spconv.pytorch.ops").get_indice_pairs,
+        device.put(cloud.coords),
+        batch_size=1,
+        spatial_shape=list(cloud.shape),
+        algo=importlib.import_module("spconv.core").ConvAlgo.Native,
+        ksize=list(_WINDOW),
+        stride=[1] * 3,
+        padding=[1] * 3,
+        dilation=[1] * 3,
+        out_padding=[0] * 3,
+        subm=True,
+    )
+    return [build]
