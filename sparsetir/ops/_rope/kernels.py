@@ -48,7 +48,7 @@ def _on_gpu(sch: Schedule, settings: Settings) -> None:
     head, side, pair = sch.get_loops("rotate0")[-3:]
     sch.reorder(pair, side)
     sch.unroll(side)
-    nests = [(head, pair)]
+    nests = [[head, pair]]
     if settings.rope_dim < settings.head_dim:
         nests.append(sch.get_loops("keep0")[-2:])
     warps = min(settings.heads, BLOCK_THREADS // WARP)

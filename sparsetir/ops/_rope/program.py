@@ -47,7 +47,7 @@ def rope(settings: "Settings") -> PrimFunc:
                     T.cast(X[t, h, p * step + s * gap], sums) * T.cast(Cos[at, p], sums)
                     + T.cast(X[t, h, p * step + (1 - s) * gap], sums)
                     * T.cast(Sin[at, p], sums)
-                    * T.Select(s == 0, -direction, direction),
+                    * (T.cast(2 * s - 1, sums) * direction),
                     dtype,
                 )
             if is_partial:
