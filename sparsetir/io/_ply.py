@@ -4,7 +4,7 @@ import codecs
 import re
 from dataclasses import dataclass, field
 from io import BytesIO
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import numpy as np
 
@@ -13,7 +13,12 @@ from sparsetir.io._text import TextReader, encoding_of, parse_integer
 
 _MAGIC = re.compile(r"\s*ply[ \t]*[\r\n]", re.IGNORECASE)
 _HEADER_END = re.compile(rb"[\r\n][ \t]*end_header[ \t]*(\r\n|\n|\r|\Z)", re.IGNORECASE)
-_BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_ByteOrder = Literal["=", "<", ">"]
+_BYTE_ORDERS: dict[str, _ByteOrder] = {
+    "ascii": "=",
+    "binary_little_endian": "<",
+    "binary_big_endian": ">",
+}
 _TYPES = {
     **{"char": "i1", "short": "i2", "int": "i4", "uchar": "u1", "ushort": "u2", "uint": "u4"},
     **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -115,7 +120,9 @@ def _read_text(body: bytes, elements: list[_Element], at: int, header_lines: int
     return table.records
 
 
-def _read_binary(body: bytes, elements: list[_Element], at: int, byte_order: str) -> np.ndarray:
+def _read_binary(
+    body: bytes, elements: list[_Element], at: int, byte_order: _ByteOrder
+) -> np.ndarray:
     if any(element.has_list and element.count for element in elements[:at]):
         raise FileFault("an element with a list comes before the vertices, which is not supported")
     least = sum(element.least_bytes for element in elements)

@@ -72,7 +72,8 @@ def _read_scan(name: str, content: bytes, columns: int | None) -> np.ndarray:
     rows = np.frombuffer(content, "<f4").reshape(-1, width)
     if columns is None:
         # Read at the wrong width, coordinates land among these values.
-        row = first_true(~((rows[:, 3:] >= 0) & (rows[:, 3:] <= limits)).all(axis=1))
+        in_range = (rows[:, 3:] >= 0) & (rows[:, 3:] <= limits)
+        row = first_true(np.asarray(~in_range.all(axis=1)))
         if row is not None:
             raise FileFault(
                 f"the layout is ambiguous: as {source}'s {width} values a point, point {row} has "

@@ -52,7 +52,7 @@ def _checked_points(points: Any) -> np.ndarray:
     if not view.dtype.startswith(("float", "bfloat", "int", "uint")):
         raise InputError(f"points must hold real numbers, but holds {view.dtype}")
     cloud = view.on_host().reshape(view.shape).astype(np.float64)
-    row = first_true(~np.isfinite(cloud).all(axis=1))
+    row = first_true(np.asarray(~np.isfinite(cloud).all(axis=1)))
     if row is not None:
         raise InputError(f"points[{row}] is {cloud[row].tolist()}, which is not finite")
     return cloud
