@@ -29,3 +29,21 @@ def call(plan, x, values=None):
     values = None if values is None else put(values, plan.target)
     assert plan(put(x, plan.target), values, out=out) is out
     return fetch(out)
+
+
+def run(plan, *arrays):
+    """Calls a plan on arrays that are cast to its type, and gives the result in float64."""
+    placed = [put(np.asarray(array).astype(plan.dtype), plan.target) for array in arrays]
+    return fetch(plan(*placed)).astype("float64")
+
+
+def assert_close(actual, expected, dtype):
+    """Within a few roundings of the largest value."""
+    tolerance = {"float64": 1e-13, "float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}[dtype]
+    scale = np.abs(expected).max(initial=1)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def sixteenths(rng, *shape):
+    """Values that every type holds exactly."""
+    return rng.integers(-16, 17, shape) / 16

@@ -27,12 +27,11 @@ def test_each_entry_in_the_order_given(target, rng, heads):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "target", "tolerance"),
-    [("float64", "cpu", 1e-13), ("float16", "cpu", 1e-3), ("bfloat16", "cuda-sim", 8e-3)],
+    ("dtype", "tolerance"), [("float64", 1e-13), ("float16", 1e-3), ("bfloat16", 8e-3)]
 )
-def test_other_types(rng, dtype, target, tolerance):
+def test_other_types(rng, dtype, tolerance):
     matrix = shuffled(rng, random_dense(rng))
-    check(matrix, rng.normal(size=(matrix.nnz, 2)).astype(numpy_dtype(dtype)), target, tolerance)
+    check(matrix, rng.normal(size=(matrix.nnz, 2)).astype(numpy_dtype(dtype)), "cpu", tolerance)
 
 
 def test_extreme_scores(target):

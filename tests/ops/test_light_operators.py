@@ -43,14 +43,16 @@ def test_the_plan_protocol(rng, name):
 def source():
     """One file holds all the kernels, since nvcc spends most of its time on headers."""
     on_gpu = {"target": "cuda-sim"}
-    plans = [
-        ops.SparsePool([[0, 0]], 2, 6, 2, "max", **on_gpu),
-        ops.SparsePool([[0, 0]], 2, 6, 2, "avg", dtype="float16", **on_gpu),
-        ops.EdgeSoftmax(MATRIX, **on_gpu),
-        ops.EdgeSoftmax(MATRIX, dtype="bfloat16", **on_gpu),
-        ops.RoPE([0, 1], 3, 96, 20, "neox", dtype="float16", **on_gpu),
-        ops.RoPE([0, 1], 3, 96, 96, "interleaved", **on_gpu),
-    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ops.Plan, "_is_trial", True)  # So nothing is built for the simulator.
+        plans = [
+            ops.SparsePool([[0, 0]], 2, 6, 2, "max", **on_gpu),
+            ops.SparsePool([[0, 0]], 2, 6, 2, "avg", dtype="float16", **on_gpu),
+            ops.EdgeSoftmax(MATRIX, **on_gpu),
+            ops.EdgeSoftmax(MATRIX, dtype="bfloat16", **on_gpu),
+            ops.RoPE([0, 1], 3, 96, 20, "neox", dtype="float16", **on_gpu),
+            ops.RoPE([0, 1], 3, 96, 96, "interleaved", **on_gpu),
+        ]
     heads, kernels = [], []
     for number, plan in enumerate(plans):
         (func,) = plan.default_kernels.values()

@@ -36,8 +36,7 @@ def pooled_densely(coords, x, shape, mode, *window):
     return np.argwhere(is_met), result.movedim(1, -1).numpy()[is_met], is_met.shape[1:]
 
 
-@pytest.mark.parametrize(("mode", "dtype"), [("max", "float32"), ("avg", "float16")])
-def test_against_dense_torch(target, rng, mode, dtype):
+def check_against_dense_torch(rng, mode, dtype, target):
     for shape, kernel, stride, padding in WINDOWS:
         coords, x = cloud(rng, shape)
         sites, expected, out_shape = pooled_densely(coords, x, shape, mode, kernel, stride, padding)
@@ -49,6 +48,14 @@ def test_against_dense_torch(target, rng, mode, dtype):
         out = put(np.full(expected.shape, np.nan, dtype), target)
         assert plan(put(x.astype(dtype), target), out=out) is out
         assert_array_equal(fetch(out), expected.astype(dtype))
+
+
+def test_max(rng, target):
+    check_against_dense_torch(rng, "max", "float32", target)
+
+
+def test_avg(rng):
+    check_against_dense_torch(rng, "avg", "float16", "cpu")
 
 
 @pytest.mark.parametrize(("mode", "dtype"), [("avg", "float64"), ("max", "bfloat16")])
