@@ -9,6 +9,7 @@ from sparsetir.runtime.arrays import numpy_dtype
 WARP = 32
 BLOCK_THREADS = 128
 WIDEST_LOAD_BYTES = 16
+_SPARE_REGISTERS = 3
 _PREFETCHED_BYTES = 3072
 
 
@@ -20,7 +21,7 @@ def cpu_lanes(options: Options) -> int:
 def cpu_tile(feat: int, options: Options) -> int:
     """The width of the fewest equal tiles that each leave some registers free."""
     lanes = cpu_lanes(options)
-    vectors, most = -(-feat // lanes), vector_registers()[0] * 3 // 4
+    vectors, most = -(-feat // lanes), vector_registers()[0] - _SPARE_REGISTERS
     tiles = -(-vectors // most)
     # A power of two keeps each tile on whole cache lines.
     even = [n for n in range(tiles, 2 * tiles) if feat % (n * lanes) == 0]
@@ -29,7 +30,7 @@ def cpu_tile(feat: int, options: Options) -> int:
 
 def prefetch_distance(width: int, options: Options) -> int:
     """Enough rows ahead to hide the wait for memory, and few enough to stay in the first cache."""
-    return min(max(_PREFETCHED_BYTES // (width * options.itemsize), 4), 16)
+    return min(max(_PREFETCHED_BYTES // (width * options.itemsize), 2), 16)
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class Arena:
         import torch
 
         # A tensor's type can only change at an offset that the new type divides.
-        if (storage.storage_offset() * self.view.itemsize + start) % ALIGNMENT:
+        if (storage.storage_offset() * self.view.itemsize + start) % numpy_dtype(dtype).itemsize:
             return None
         return storage.view(torch.uint8)[start : start + nbytes].view(getattr(torch, dtype))
 

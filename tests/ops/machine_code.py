@@ -12,7 +12,9 @@ def kernels_of(functions, arch):
         head, start, rest = device.partition('extern "C" __global__')
         heads.append(head)
         bodies.append((start + rest).replace("run_kernel", f"{label}_kernel"))
-    kernels = resources_of("\n".join([max(heads, key=len), *bodies]), arch).kernels
+    kernels = resources_of(
+        "\n".join(["#include <math_constants.h>", max(heads, key=len), *bodies]), arch
+    ).kernels
     found = {
         label: [k for k in kernels if k.name.startswith(f"{label}_kernel")] for label in functions
     }

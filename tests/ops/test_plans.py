@@ -20,7 +20,7 @@ MATRIX = shuffled(np.random.default_rng(0), np.tri(4, dtype="float32"))
 SITES = [[0, 3], [0, 0], [1, 2]]
 # The plan, its arguments, and the shapes of a call's.
 CASES = {
-    "spmm": (ops.SpMM, (Hyb.from_matrix(MATRIX, buckets=[2]), 2, "mean"), [(4, 2), (10,)]),
+    "spmm": (ops.SpMM, (Hyb.from_matrix(MATRIX, buckets=[2]), 2, "mean"), [(4, 2), (MATRIX.nnz,)]),
     "sddmm": (ops.SDDMM, (MATRIX, 2), [(4, 2), (4, 2)]),
     "rgcn": (ops.RGCN, ([0, 2, 1], [1, 1, 0], [3, 0, 0], 3, 4, 5, 16), [(3, 5), (4, 5, 16), (3,)]),
     "sparse_conv": (ops.SparseConv, (SITES, 6, 3, 5, 3, 2, 1), [(3, 3), (5, 3, 3), (5,)]),

@@ -3,6 +3,7 @@
 from tvm import tirx
 
 from sparsetir._tvm import nodes
+from sparsetir.backend.cpu.guards import without_sure_guards
 from sparsetir.backend.cpu.lowering import finish, lower_atomics
 from sparsetir.backend.cpu.memory import compact_temporaries
 from sparsetir.backend.cpu.prefetch import with_prefetches
@@ -36,4 +37,4 @@ def lower_for_cpu(function: LoopFunction) -> tirx.PrimFunc:
 
 def _threaded(nest: nodes.Stmt, function: LoopFunction) -> nodes.Stmt:
     check_races(nest, function)
-    return on_threads(nest, function)
+    return without_sure_guards(on_threads(nest, function), function)

@@ -9,7 +9,12 @@ from sparsetir.backend.cuda.default import default_schedule
 from sparsetir.backend.cuda.fusion import can_share, fused
 from sparsetir.backend.cuda.guards import without_thread_loops
 from sparsetir.backend.cuda.launch import Launch, launch_statement
-from sparsetir.backend.cuda.lowering import lower_arithmetic, lower_atomics, with_short_circuits
+from sparsetir.backend.cuda.lowering import (
+    lower_arithmetic,
+    lower_atomics,
+    with_exact_doubles,
+    with_short_circuits,
+)
 from sparsetir.backend.cuda.mapping import map_to_threads
 from sparsetir.backend.cuda.reductions import reduces_across_threads
 from sparsetir.backend.cuda.storage import place_temporaries
@@ -47,7 +52,7 @@ def _launch(nest: Stmt, function: LoopFunction, flattening: Flattening) -> Launc
         vectorize(with_nans_kept(lower_atomics(lower_arithmetic(body))), function)
     )
     check_tiles(body, function)
-    return Launch(threads, widen_offsets(inline_views(body), always=False))
+    return Launch(threads, with_exact_doubles(widen_offsets(inline_views(body), always=False)))
 
 
 def _without_cpu_threads(loop: Stmt) -> Stmt:

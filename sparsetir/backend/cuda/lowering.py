@@ -1,5 +1,7 @@
 """Atomics and arithmetic, as CUDA has them."""
 
+import struct
+
 from tvm import ir, tirx
 
 from sparsetir._tvm import nodes, rewrite
@@ -26,6 +28,23 @@ def lower_atomics(body: Stmt) -> Stmt:
         return tirx.Evaluate(tirx.call_extern(dtype, name, address_of(update), value))
 
     return map_atomics(body, lower)
+
+
+def with_exact_doubles(body: Stmt) -> Stmt:
+    """TVM prints a float64 constant with 15 decimals, which turns a small one into 0."""
+
+    def exact(constant: Expr) -> Expr:
+        value = constant.value
+        if (
+            nodes.dtype_of(constant) != "float64"
+            or float(f"{value:.15f}") == value
+            or value != value
+        ):
+            return constant
+        (bits,) = struct.unpack("q", struct.pack("d", value))
+        return tirx.call_pure_extern("float64", "__longlong_as_double", tirx.const(bits, "int64"))
+
+    return rewrite.transform(body, tirx.FloatImm, exact)
 
 
 def lower_arithmetic(body: Stmt) -> Stmt:

@@ -53,7 +53,9 @@ class NeighbourMap:
         tiles = Runs(lists, lists * span, counts.reshape(-1)[lists].astype(np.int64)).cut(height)
         rows, sources = (unfrozen((len(tiles), height), np.dtype(idtype)) for _ in range(2))
         arrange = built(program.arrange, (idtype,), "cpu", None)
-        arrange(pairs.reshape(-1, 2), tiles.starts, tiles.lengths, in_order, rows, sources, span=span)
+        arrange(
+            pairs.reshape(-1, 2), tiles.starts, tiles.lengths, in_order, rows, sources, span=span
+        )
         return {
             "tile_starts": frozen(np.searchsorted(tiles.rows, np.arange(parts + 1) * taps), idtype),
             "relations": frozen(tiles.rows % taps, idtype),
@@ -96,7 +98,10 @@ class NeighbourMap:
         asked, out_order = (keys, in_order) if is_same else located(outputs, scales[1])
         moves = weighted_sum(offsets, steps[1:])
         starts = np.searchsorted(keys, asked[::span, None] + moves)
-        counts, pairs = np.empty(starts.shape, np.int32), np.empty((*starts.shape, span, 2), np.int32)
+        counts, pairs = (
+            np.empty(starts.shape, np.int32),
+            np.empty((*starts.shape, span, 2), np.int32),
+        )
         built(_scheduled_search, (), "cpu", None)(keys, asked, moves, starts, counts, pairs)
         return counts, pairs, in_order, out_order
 

@@ -96,7 +96,9 @@ def arrange(idtype: str) -> PrimFunc:
         Sources = T.match_sparse_buffer(sources, (Tile, Slot), idtype)
         with T.sp_iter([Tile, Slot], "SS", "arrange") as [t, s]:
             Rows[t, s] = T.cast(T.if_then_else(s < Filled[t], Pairs[First[t] + s, 0], span), idtype)
-            Sources[t, s] = T.cast(T.if_then_else(s < Filled[t], Order[Pairs[First[t] + s, 1]], 0), idtype)
+            Sources[t, s] = T.cast(
+                T.if_then_else(s < Filled[t], Order[Pairs[First[t] + s, 1]], 0), idtype
+            )
 
     return arrange
 

@@ -111,7 +111,9 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
         Edges = (
             T.match_sparse_buffer(edges, (Part, Tile, Row, Source), idtype) if is_weighted else X
         )
-        Order = X if is_ragged else T.match_sparse_buffer(order, (Output,), idtype, default_value=-1)
+        Order = (
+            X if is_ragged else T.match_sparse_buffer(order, (Output,), idtype, default_value=-1)
+        )
         Packed = T.alloc_sparse_buffer((Relation, Block, Strip, Depth, Lane), operand)
         Totals = T.alloc_sparse_buffer((Output, Out), sums) if is_half else Y
         Sums = T.alloc_sparse_buffer((Part, Tile, Row, Gathered), sums, scope)
@@ -121,7 +123,13 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
         Products = T.alloc_sparse_buffer((Part, Tile, Block, Strip, Row, Lane), sums, tile_scope)
 
         if packs:
-            with T.sp_iter([Relation, Block, Strip, Depth, Lane], "SSSSS", "pack") as [r, b, s, k, n]:
+            with T.sp_iter([Relation, Block, Strip, Depth, Lane], "SSSSS", "pack") as [
+                r,
+                b,
+                s,
+                k,
+                n,
+            ]:
                 Packed[r, b, s, k, n] = T.cast(weight(W, r, b, k, s * width + n), operand)
         if is_atomic:
             with T.sp_iter([Output, Out], "SS", "start") as [i, o]:
@@ -152,12 +160,14 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
                         ) * factor(W, Packed, r, b, s, k, n)
                     with T.sp_iter([Row, Lane], "SS", "scatter") as [i, n]:
                         if i < span and s * width + n < outputs:
-                            Totals[place(Order, p * span + i), b * outputs + s * width + n] += Products[
-                                p, r, b, s, i, n
-                            ]
+                            Totals[place(Order, p * span + i), b * outputs + s * width + n] += (
+                                Products[p, r, b, s, i, n]
+                            )
             if finishes and not is_atomic:
                 with T.sp_iter([Owned, Out], "SS", "finish") as [i, o]:
-                    Y[place(Order, p * span + i), o] = finished(Totals[place(Order, p * span + i), o])
+                    Y[place(Order, p * span + i), o] = finished(
+                        Totals[place(Order, p * span + i), o]
+                    )
         if finishes and is_atomic:
             with T.sp_iter([Output, Out], "SS", "finish") as [i, o]:
                 Y[i, o] = finished(Totals[i, o])

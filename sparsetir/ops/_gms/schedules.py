@@ -11,7 +11,6 @@ from sparsetir.ops._tiles import cpu_tile, prefetch_distance
 from sparsetir.schedule import Schedule, wmma
 
 
-
 def scheduled(settings: Settings) -> PrimFunc:
     sch = lowered(settings.program(), {})
     (_on_gpu if settings.options.on_gpu else _on_cpu)(sch, settings)

@@ -61,7 +61,9 @@ class SDDMM(Plan):
         return out
 
     def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
-        own = self._matrix._bound(kernel("sddmm"), "Out", self.format != "csr", False).workspace_size
+        own = self._matrix._bound(
+            kernel("sddmm"), "Out", self.format != "csr", False
+        ).workspace_size
         is_in_order = self._matrix._entries.order is None
         return own + (0 if is_in_order else padded(self.nnz * self._options.itemsize))
 

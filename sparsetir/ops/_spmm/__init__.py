@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, Unpack
 
-
 from sparsetir.errors import InputError
 from sparsetir.ops import _programs
 from sparsetir.ops._options import choice, count, dtype_name, width_of
 from sparsetir.ops._plan import Common, Plan, renamed, require_shape
+from sparsetir.ops._spmm.csr import panel_for
 from sparsetir.ops._spmm.kernels import Settings, scheduled
 from sparsetir.ops._storage import stored
 from sparsetir.ops._values import SlotValues, gather_idtype
@@ -39,7 +39,9 @@ class SpMM(Plan):
         matrix, storage = stored(A, format, FORMATS, self._options, reduce in ("sum", "mean"))
         self._matrix, self.format = matrix._as(self.dtype), storage.name
         self.shape, self.nnz = matrix.shape, matrix.nnz
-        self._settings = Settings(self.feat, self.reduce, self._options, storage)
+        is_csr = storage.name == "csr"
+        panel = panel_for(self.shape[1], self.nnz, self.feat, self._options) if is_csr else 0
+        self._settings = Settings(self.feat, self.reduce, self._options, storage, panel)
         self._define("spmm", scheduled, self._settings)
         role = "gather_sums" if storage.is_tiled else "gather"
         self._define(role, getattr(_programs, role), self.dtype, gather_idtype(matrix))

@@ -10,21 +10,39 @@ from sparsetir.ops._tiles import cpu_tile, gpu_lanes, prefetch_distance
 from sparsetir.schedule import Schedule
 from sparsetir.transform import lower_sparse_iter
 
+_PANEL_BYTES = 256
+# Panels pay where X does not fit in the cache, and each of its rows is read this many times.
+_CACHE_BYTES, _LEAST_REUSE = 6 * 2**20, 32
+# A panel that is larger than this leaves the cache like X itself.
+_MOST_PANEL_BYTES = 16 * 2**20
 
-def schedule(program: PrimFunc, feat: int, options: Options) -> PrimFunc:
+
+def panel_for(cols: int, nnz: int, feat: int, options: Options) -> int:
+    """The features in a panel, if all rows are to read one panel of ``X`` before the next."""
+    row_bytes = feat * options.itemsize
+    is_large = row_bytes > 2 * _PANEL_BYTES and cols * row_bytes > _CACHE_BYTES
+    pays = is_large and nnz >= _LEAST_REUSE * cols and cols * _PANEL_BYTES <= _MOST_PANEL_BYTES
+    return cpu_tile(_PANEL_BYTES // options.itemsize, options) if pays and not options.on_gpu else 0
+
+
+def schedule(program: PrimFunc, feat: int, panel: int, options: Options) -> PrimFunc:
     sch = Schedule(lower_sparse_iter(program))
-    (_on_gpu if options.on_gpu else _on_cpu)(sch, feat, options)
+    if options.on_gpu:
+        _on_gpu(sch, feat, options)
+    else:
+        _on_cpu(sch, panel or cpu_tile(feat, options), panel > 0, options)
     return sch.mod["main"]
 
 
-def _on_cpu(sch: Schedule, feat: int, options: Options) -> None:
+def _on_cpu(sch: Schedule, width: int, has_panels: bool, options: Options) -> None:
     (row,), (entry, feature) = sch.get_loops("spmm0"), sch.get_loops("spmm1")
-    width = cpu_tile(feat, options)
     tile, vector = sch.split(feature, [None, width])
     sch.reorder(tile, entry, vector)
     sch.lift_loop(tile)
-    _keep_in_registers(sch, tile, entry, vector)
-    sch.prefetch(entry, "X", prefetch_distance(width, options))
+    if has_panels:
+        sch.reorder(tile, row)
+    _keep_in_registers(sch, row if has_panels else tile, entry, vector)
+    sch.prefetch(entry, "Panels" if has_panels else "X", prefetch_distance(width, options))
     sch.parallel(row)
 
 

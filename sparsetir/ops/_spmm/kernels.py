@@ -18,20 +18,21 @@ class Settings:
     reduce: str
     options: Options
     storage: Storage
+    panel: int = 0
 
     def program(self) -> PrimFunc:
         options, storage, width = self.options, self.storage, self.feat
         if storage.is_tiled and (cores := tiles.tensor_cores(storage.layouts[0], options)):
             width = -(-width // cores.n) * cores.n
         types = (options.dtype, options.accumulator, storage.idtype)
-        return program.spmm(self.feat, width, self.reduce, *types)
+        return program.spmm(self.feat, width, self.panel, self.reduce, *types)
 
 
 def scheduled(settings: Settings) -> PrimFunc:
     feat, options, storage = settings.feat, settings.options, settings.storage
     func = settings.program()
     if storage.name == "csr":
-        return csr.schedule(func, feat, options)
+        return csr.schedule(func, feat, settings.panel, options)
     func = format_decompose(func, rules_of(storage.layouts, func, "A", storage.name), False)
     sch = lowered(func, {f"spmm_{storage.name}": tiles.ORDER})
     output = "Sums" if has_block(sch, "finish0") else "Y"
