@@ -9,6 +9,8 @@ import sparsetir as st
 
 
 def pytest_configure(config):
+    # Threads that spin while they wait would take the cores from the other workers.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     # xdist starts its workers later, so they inherit the folder.
     if not os.environ.get("SPARSETIR_CACHE_DIR"):
         folder = os.environ["SPARSETIR_CACHE_DIR"] = tempfile.mkdtemp(prefix="sparsetir-tests-")

@@ -28,6 +28,7 @@ class Common(TypedDict, total=False):
     dtype: Any
     target: str
     deterministic: bool
+    tune: bool
     kernels: Mapping[str, Any] | None
     arch: str | None
 
@@ -70,9 +71,12 @@ class Plan:
         dtype: Any = "float32",
         target: str = "cpu",
         deterministic: bool = False,
+        tune: bool = False,
         kernels: Mapping[str, Any] | None = None,
         arch: str | None = None,
     ) -> None:
+        if tune:
+            raise InputError("this release has no autotuner, so tune must be False")
         self._options = options_of(dtype, target, deterministic)
         self.dtype, self.target = self._options.dtype, target_name(target)
         self.deterministic, self._arch = self._options.deterministic, arch

@@ -244,3 +244,11 @@ def test_x_cannot_be_the_output():
     with pytest.raises(st.InputError, match=r"\bX\b"):
         SpMM(csr([[0, 1], [1, 0]]), FEAT)(x, out=x)
     assert_array_equal(x, columns_of(1, 10))
+
+
+def test_a_large_operand_is_read_in_panels(rng):
+    matrix = scipy.sparse.random(400, 9000, 0.1, "csr", "float32", rng, np.ones)
+    x = rng.integers(-8, 9, (9000, 200)).astype("float32")
+    plan = SpMM(matrix, 200)
+    assert plan.workspace_size > x.nbytes
+    np.testing.assert_array_equal(plan(x), matrix @ x)

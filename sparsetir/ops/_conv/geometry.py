@@ -135,8 +135,8 @@ def checked_sites(coords: np.ndarray, shape: Sizes, label: str = "coords") -> np
         if column.size and not 0 <= int(column.min()) <= int(column.max()) < end:
             row = int(((column < 0) | (column >= end)).argmax())
             raise InputError(
-                f"{label}[{row}] is {coords[row].tolist()}, which is out of range for a batch index "
-                f"of 0 or more and the shape {shape}"
+                f"{label}[{row}] is {coords[row].tolist()}, which is out of range for a batch "
+                f"index of 0 or more and the shape {shape}"
             )
     sites = frozen(coords, "int32")
     keys = keys_of(sites, [int(sites[:, 0].max(initial=0)) + 1, *shape])
