@@ -35,13 +35,13 @@ class Settings:
     def program(self) -> PrimFunc:
         """SpMM with a row for each window, and weights of 1."""
         types = (self.options.dtype, self.options.accumulator, self.idtype)
-        weighted = program.spmm(self.channels, self.channels, _REDUCERS[self.mode], *types)
+        weighted = program.spmm(self.channels, self.channels, 0, _REDUCERS[self.mode], *types)
         plain = specialize_buffer(IRModule({"main": weighted}), "A", lambda window, site: 1)
         return RemoveUnusedArgs()(plain)["main"]
 
 
 def scheduled(settings: Settings) -> PrimFunc:
-    return csr.schedule(settings.program(), settings.channels, settings.options)
+    return csr.schedule(settings.program(), settings.channels, 0, settings.options)
 
 
 class SparsePool(Plan):

@@ -1,5 +1,6 @@
 """Steps for a warp that works on tiles in shared memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from sparsetir.ops._tiles import WARP
@@ -16,7 +17,7 @@ def over_lanes(sch: Schedule, loop: Any) -> list[Any]:
 def multiply_on_tensor_cores(
     sch: Schedule,
     block: str,
-    loops: tuple[Any, Any, Any],
+    loops: Sequence[Any],
     operands: tuple[tuple[str, WMMA], tuple[str, WMMA]],
 ) -> None:
     """``loops`` run over rows, columns and depth. Each operand comes with its own intrinsics.

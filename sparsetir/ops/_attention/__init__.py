@@ -58,7 +58,11 @@ class SparseAttention(Plan):
         entries = mask._entries if isinstance(mask, Format) else entries_of(mask, "mask")[0]
         self._entries, self.shape, self.nnz = entries, entries.shape, entries.nnz
         self.format = _format_for(entries, format, self.head_dim, self._options)
-        self._structure = {"indptr": entries.indptr, "indices": entries.indices, "nnz": entries.nnz}
+        self._structure: dict[str, Any] = {
+            "indptr": entries.indptr,
+            "indices": entries.indices,
+            "nnz": entries.nnz,
+        }
         if self.format == "bsr":
             self._structure = _blocks_of(entries, self._options.accumulator)
         sizes = (self.heads, self.kv_heads, self.head_dim)

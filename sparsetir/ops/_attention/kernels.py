@@ -90,9 +90,7 @@ def _blocks_on_gpu(sch: Schedule, settings: Settings) -> None:
     """A warp takes one band and head. Between the two products, each lane has one query."""
     cores = wmma(dtype=settings.options.dtype)
     for block, left, right in (("score0", "Keys", "Queries"), ("mix0", "Values", "Shares")):
-        multiply_on_tensor_cores(
-            sch, block, tuple(sch.get_loops(block)), ((left, cores), (right, cores))
-        )
+        multiply_on_tensor_cores(sch, block, sch.get_loops(block), ((left, cores), (right, cores)))
     for block in (*_ALONG_QUERIES, "add0"):
         sch.bind(sch.get_loops(block)[-1], "threadIdx.x")
     for block in ("load_queries0", "load_keys0", "finish0"):

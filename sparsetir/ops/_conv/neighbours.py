@@ -117,7 +117,7 @@ def neighbour_map(
 ) -> NeighbourMap:
     """``out_coords`` may be ``coords`` itself, or None for all the sites that the windows reach."""
     given = [coords] if out_coords is None or out_coords is coords else [coords, out_coords]
-    prints = tuple((x.shape, zlib.crc32(np.ascontiguousarray(x, np.int32))) for x in given)
+    prints = tuple((x.shape, zlib.crc32(x.astype(np.int32, copy=False).tobytes())) for x in given)
     key = (geometry, out_coords is None, prints)
     with _maps_lock:
         known = _maps.get(key)

@@ -19,7 +19,8 @@ def scheduled(settings: Settings) -> PrimFunc:
 
 def _gather_loops(sch: Schedule, settings: Settings) -> tuple[str, Any, Any, Any]:
     block = "gather1" if settings.is_ragged else "gather0"
-    return block, sch.get_loops("gather0")[0], *sch.get_loops(block)[-2:]
+    *_, source, channel = sch.get_loops(block)
+    return block, sch.get_loops("gather0")[0], source, channel
 
 
 def _on_cpu(sch: Schedule, settings: Settings) -> None:
