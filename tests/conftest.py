@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -15,6 +16,12 @@ def pytest_configure(config):
     if not os.environ.get("SPARSETIR_CACHE_DIR"):
         folder = os.environ["SPARSETIR_CACHE_DIR"] = tempfile.mkdtemp(prefix="sparsetir-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_finish(session):
+    # The compiler makes many small objects, and each collection would walk all of torch and TVM.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _skip_without_compiler():

@@ -73,6 +73,8 @@ class _Separation(rewrite.Rewriter):
         own = iteration.sp_iter_vars
         parents = parent_vars([*self.enclosing, *own])
         spatial = [var for var in own if not var.is_reduction]
+        if rewrite.uses(iteration.init, [var.var for var in own if var.is_reduction]):
+            return False
         if any(parents[var] in own and parents[var].is_reduction for var in spatial):  # type: ignore[union-attr]
             return False
         if any(b.fused and a.is_reduction != b.is_reduction for a, b in zip(own, own[1:])):  # noqa: B905, RUF007

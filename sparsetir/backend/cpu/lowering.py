@@ -1,6 +1,6 @@
 """The last rewrites before LLVM."""
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt
@@ -36,6 +36,7 @@ def finish(func: tirx.PrimFunc) -> tirx.PrimFunc:
         (tirx.And, tirx.Or),
         _short_circuit,
     )
+    body = rewrite.transform(body, nodes.Call, _with_named_test)
     body = rewrite.transform(body, tirx.AllocBuffer, _allocation)
     # TVM passes these to the allocator of large temporaries.
     for key, value in (("device_id", 0), ("device_type", _DLPACK_CPU)):
@@ -46,6 +47,14 @@ def finish(func: tirx.PrimFunc) -> tirx.PrimFunc:
 def _short_circuit(both: Expr) -> Expr:
     """TVM gives LLVM both operands to evaluate, and the first may guard the second."""
     return as_branch(both) if can_fault(both.b) else both
+
+
+def _with_named_test(call: Expr) -> Expr:
+    """TVM simplifies a test once more for each branch, and again for the branches within it."""
+    if not nodes.is_call(call, "if_then_else") or not rewrite.find(call.args[0], nodes.Call):
+        return call
+    test = nodes.Var("test", call.args[0].ty)
+    return tirx.Let(test, call.args[0], ir.Call(call.op, [test, *call.args[1:]], ret_ty=call.ty))
 
 
 def _allocation(alloc: Stmt) -> Stmt:

@@ -106,5 +106,14 @@ def can_fault(value: Expr) -> bool:
 def as_branch(both: Expr) -> Expr:
     """An ``and`` or an ``or`` that evaluates its second operand only if it must."""
     if isinstance(both, tirx.And):
-        return tirx.if_then_else(both.a, both.b, tirx.const(False))
-    return tirx.if_then_else(both.a, tirx.const(True), both.b)
+        return _branch(both.a, both.b, tirx.const(False))
+    return _branch(both.a, tirx.const(True), both.b)
+
+
+def _branch(test: Expr, then: Expr, otherwise: Expr) -> Expr:
+    """TVM takes exponential time over branches that nest in each other's tests."""
+    if nodes.is_call(test, "if_then_else"):
+        first, second, rest = test.args
+        if nodes.as_int(rest) == 0 and nodes.as_int(otherwise) == 0:
+            return tirx.if_then_else(first, _branch(second, then, otherwise), otherwise)
+    return tirx.if_then_else(test, then, otherwise)
