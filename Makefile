@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile -c constraints.txt
+# pip would compile on one core. Some packages ship files that are not valid Python.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 REQUIREMENTS := pyproject.toml setup.py constraints.txt
 # Git keeps no empty folder, and ruff refuses a missing one.
 CHECKED := $(wildcard sparsetir tests examples setup.py)
@@ -27,8 +29,10 @@ $(BIN)/pip:
 
 .venv/.installed-demo: $(REQUIREMENTS) | $(BIN)/pip
 	$(INSTALL) -e '.[bench]'
+	$(COMPILE)
 	touch $@
 
 .venv/.installed-test: $(REQUIREMENTS) | $(BIN)/pip
 	$(INSTALL) -e '.[bench,cuda,dev,torch]'
+	$(COMPILE)
 	touch $@ .venv/.installed-demo

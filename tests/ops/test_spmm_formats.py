@@ -125,5 +125,5 @@ STRIPES = csr(np.tile(np.arange(512) % 16 == 0, (16, 1)))
     ],
 )
 def test_auto_follows_the_matrix(monkeypatch, matrix, settings, expected):
-    monkeypatch.setattr("sparsetir.ops._plan.built", lambda *_: None)
+    monkeypatch.setattr("sparsetir.ops._plan.Plan._ready", lambda *_: None)
     assert SpMM(matrix, FEAT, **settings).format == expected
