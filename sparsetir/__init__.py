@@ -14,6 +14,7 @@ from sparsetir.errors import (
 
 if TYPE_CHECKING:
     from sparsetir import formats, io, ops, runtime, schedule, script, transform
+    from sparsetir._autodiff import grad
     from sparsetir.backend import build
     from sparsetir.formats import (
         FormatRewriteRule,
@@ -45,6 +46,7 @@ _HOMES = {
     "condense": "formats",
     "csf_to_ell3d": "formats",
     "format_decompose": "formats",
+    "grad": "_autodiff",
     "interpret": "interpreter",
     "lower_sparse_buffer": "transform",
     "lower_sparse_iter": "transform",
@@ -71,6 +73,7 @@ __all__ = [
     "csf_to_ell3d",
     "format_decompose",
     "formats",
+    "grad",
     "interpret",
     "io",
     "lower_sparse_buffer",
