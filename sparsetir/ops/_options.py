@@ -59,12 +59,6 @@ def count(value: Any, label: str, least: int = 1) -> int:
     return int(value)
 
 
-def cast_values(values: np.ndarray, dtype: str, label: str) -> np.ndarray:
-    if values.dtype.kind in "cOSU":
-        raise InputError(f"{label} must hold real numbers, but holds {values.dtype}")
-    return values.astype(numpy_dtype(dtype), copy=False)
-
-
 def width_of(array: Any, label: str) -> int:
     """The number of columns of a matrix. A vector has one."""
     shape = getattr(array, "shape", None)

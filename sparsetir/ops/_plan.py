@@ -1,5 +1,6 @@
 """What all plans have in common."""
 
+import abc
 import functools
 import re
 from collections.abc import Callable, Mapping
@@ -18,8 +19,6 @@ from sparsetir.runtime.views import view_of
 
 # Takes the settings on which a kernel depends, and gives the scheduled function.
 Recipe = Callable[..., PrimFunc]
-# Gives a kernel the plan's structure.
-Binder = Callable[[Kernel], Kernel]
 
 
 class Common(TypedDict, total=False):
@@ -53,7 +52,7 @@ def built(recipe: Recipe, settings: tuple[Any, ...], target: str, arch: str | No
     return build(_scheduled(recipe, settings), target, arch)
 
 
-class Plan:
+class Plan(abc.ABC):
     """An operator for one structure. Its kernels serve every structure, and are built once.
 
     A subclass checks its arguments, calls ``_define`` for each kernel, and then ``_ready``.
@@ -118,13 +117,13 @@ class Plan:
         """The most bytes that a call needs besides its arguments and its result."""
         return self._workspace_size(lambda role: self._kernel(role)._on_paper())
 
+    @abc.abstractmethod
     def _arguments(self) -> dict[str, Any]:
         """The operator's own arguments, from which it can be planned again."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
         """``kernel`` gives a role's kernel, which can be bound with no GPU."""
-        raise NotImplementedError
 
     def _define(self, role: str, recipe: Recipe, *settings: Any) -> None:
         self._recipes[role] = (recipe, settings)

@@ -6,8 +6,7 @@ from typing import Any
 from tvm.tirx import PrimFunc
 
 from sparsetir.ir import sparse_iterations
-from sparsetir.ops._tiles import BLOCK_THREADS, WARP, WIDEST_LOAD_BYTES
-from sparsetir.runtime.arrays import numpy_dtype
+from sparsetir.ops._tiles import BLOCK_THREADS, WARP
 from sparsetir.schedule import Schedule
 from sparsetir.transform import lower_sparse_iter
 
@@ -32,14 +31,6 @@ def lowered(func: PrimFunc, orders: dict[str, Sequence[str]]) -> Schedule:
             variables = sorted(iteration.sp_iter_vars, key=lambda var: ranks.index(var.name))
             sch.sparse_reorder(iteration.name, variables)
     return Schedule(lower_sparse_iter(sch.mod))
-
-
-def widest_vector(count: int, dtype: str) -> int:
-    """The most elements that one load can take of rows that are ``count`` long."""
-    vector = WIDEST_LOAD_BYTES // numpy_dtype(dtype).itemsize
-    while count % vector:
-        vector //= 2
-    return vector
 
 
 def spread_elementwise(sch: Schedule, block: str, vector: int) -> None:

@@ -46,8 +46,14 @@ class Lanes:
         return BLOCK_THREADS // self.count
 
 
-def gpu_lanes(feat: int, options: Options) -> Lanes:
-    vector = WIDEST_LOAD_BYTES // options.itemsize
-    while feat % vector:
+def widest_vector(count: int, dtype: str) -> int:
+    """The most elements that one load can take of rows that are ``count`` long."""
+    vector = WIDEST_LOAD_BYTES // numpy_dtype(dtype).itemsize
+    while count % vector:
         vector //= 2
+    return vector
+
+
+def gpu_lanes(feat: int, options: Options) -> Lanes:
+    vector = widest_vector(feat, options.dtype)
     return Lanes(min(WARP, 1 << (max(feat // vector, 1) - 1).bit_length()), vector)

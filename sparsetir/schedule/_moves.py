@@ -88,11 +88,9 @@ def move_copy(
     beside = nodes.sequence([nest, below[0]] if fills else [below[0], nest])
     program = paths.edited(program, new, beside)
     stale = rewrite.path_to(program.body, old[-1].same_as)
-    return paths.edited(program, stale, nodes.nothing()) if stale else _refuse_own(copy, loop)
-
-
-def _refuse_own(copy: Block, loop: Stmt) -> Program:
-    raise ScheduleError(f"loop {loop.loop_var.name} belongs to block {copy.name_hint} itself")
+    if not stale:
+        raise ScheduleError(f"loop {loop.loop_var.name} belongs to block {copy.name_hint} itself")
+    return paths.edited(program, stale, nodes.nothing())
 
 
 def _site(program: Program, path: Path, target: Path, cache: Var, fills: bool) -> Path:

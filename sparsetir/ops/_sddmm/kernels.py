@@ -9,11 +9,11 @@ from tvm.tirx import PrimFunc
 from sparsetir.formats import format_decompose
 from sparsetir.formats._format import rules_of
 from sparsetir.ops._options import Options
-from sparsetir.ops._recipes import divisor, lowered, read_in_vectors, widest_vector
+from sparsetir.ops._recipes import divisor, lowered, read_in_vectors
 from sparsetir.ops._sddmm import program
 from sparsetir.ops._storage import Storage
 from sparsetir.ops._tensor_cores import Operand, TileLoops, intrinsics_for, on_tensor_cores
-from sparsetir.ops._tiles import gpu_lanes, prefetch_distance
+from sparsetir.ops._tiles import gpu_lanes, prefetch_distance, widest_vector
 from sparsetir.schedule import WMMA, Schedule
 from sparsetir.transform import (
     ExtractPreprocess,

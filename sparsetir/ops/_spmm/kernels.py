@@ -7,9 +7,10 @@ from tvm.tirx import PrimFunc
 from sparsetir.formats import format_decompose
 from sparsetir.formats._format import rules_of
 from sparsetir.ops._options import Options
-from sparsetir.ops._recipes import has_block, lowered, spread_elementwise, widest_vector
+from sparsetir.ops._recipes import has_block, lowered, spread_elementwise
 from sparsetir.ops._spmm import csr, pieces, program, tiles
 from sparsetir.ops._storage import Storage
+from sparsetir.ops._tiles import widest_vector
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Any
 from sparsetir._tvm.codegen import vector_registers
 from sparsetir.formats._layout import PieceLayout
 from sparsetir.ops._options import Options
-from sparsetir.ops._recipes import divisor, read_in_vectors, vectorize_last, widest_vector
+from sparsetir.ops._recipes import divisor, read_in_vectors, vectorize_last
 from sparsetir.ops._tensor_cores import Operand, TileLoops, intrinsics_for, on_tensor_cores
-from sparsetir.ops._tiles import BLOCK_THREADS, WARP, cpu_lanes, gpu_lanes
+from sparsetir.ops._tiles import BLOCK_THREADS, WARP, cpu_lanes, gpu_lanes, widest_vector
 from sparsetir.schedule import WMMA, Schedule
 
 ORDER = ("o", "io", "jo", "ii", "ji", "f")
