@@ -14,6 +14,7 @@ from sparsetir.errors import (
 
 if TYPE_CHECKING:
     from sparsetir import formats, io, ops, runtime, schedule, script, transform
+    from sparsetir import torch as torch
     from sparsetir._autodiff import grad
     from sparsetir.backend import build
     from sparsetir.formats import (
@@ -33,6 +34,8 @@ __version__ = "0.1.0"
 
 # Loaded on first use, so that sparsetir.runtime works without TVM.
 _SUBPACKAGES = ("formats", "io", "ir", "ops", "runtime", "schedule", "script", "transform")
+# Left out of __all__, since a star import would then need torch.
+_OPTIONAL = ("torch",)
 _HOMES = {
     "Axis": "ir",
     "FormatRewriteRule": "formats",
@@ -88,7 +91,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBPACKAGES:
+    if name in _SUBPACKAGES + _OPTIONAL:
         return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

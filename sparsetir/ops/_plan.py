@@ -3,7 +3,7 @@
 import abc
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypedDict
 
@@ -59,6 +59,11 @@ class Plan(abc.ABC):
     """
 
     operator: ClassVar[str]
+    # The call's leading arrays, which can have gradients, and how many of the last may be left out.
+    _inputs: ClassVar[tuple[str, ...]]
+    _optional_inputs: ClassVar[int] = 0
+    # Which of the results of ``_forward`` are needed by ``_backward``.
+    _kept: tuple[int, ...] = ()
     _is_trial = False
 
     def __init_subclass__(cls) -> None:
@@ -124,6 +129,20 @@ class Plan(abc.ABC):
     @abc.abstractmethod
     def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
         """``kernel`` gives a role's kernel, which can be bound with no GPU."""
+
+    def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
+        """The shape and dtype of each array that ``_forward`` gives. torch.compile traces this."""
+        raise NotImplementedError
+
+    def _forward(self, *inputs: Any) -> list[Any]:
+        """The call's result, and then whatever else ``_backward`` needs."""
+        return [self(*inputs)]  # type: ignore[operator]
+
+    def _backward(
+        self, grad: Any, inputs: Sequence[Any], kept: Sequence[Any], needs: Sequence[bool]
+    ) -> list[Any]:
+        """A new array for each input that ``needs`` a gradient, and None for the others."""
+        raise NotImplementedError
 
     def _define(self, role: str, recipe: Recipe, *settings: Any) -> None:
         self._recipes[role] = (recipe, settings)

@@ -25,6 +25,7 @@ class SpMM(Plan):
     """
 
     operator = "spmm"
+    _inputs, _optional_inputs = ("X", "values"), 1
 
     def __init__(
         self,

@@ -1,0 +1,110 @@
+"""Plans as torch operators."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsetir.errors import InputError, SparseTIRError
+from sparsetir.ops import Plan
+from sparsetir.ops._options import DTYPES
+from sparsetir.torch._library import Numbers, Operator
+from sparsetir.torch._tensors import autocast, require_tensor
+
+_TORCH_DTYPES = tuple(getattr(torch, name) for name in DTYPES)
+
+
+class _Ticket(np.ndarray):
+    """A plan's number. As a tensor's memory, it keeps the plan alive until the backward pass."""
+
+    plan: Plan
+
+
+_PLANS: "weakref.WeakValueDictionary[int, Plan]" = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count()
+
+
+def _ticket_for(plan: Plan) -> Tensor:
+    ticket = np.array([next(_NUMBERS)]).view(_Ticket)
+    ticket.plan = _PLANS[int(ticket[0])] = plan
+    weakref.finalize(ticket, _PLANS.pop, int(ticket[0]), None)
+    # Under inference mode it would be a tensor that autograd refuses to save.
+    with torch.inference_mode(False):
+        return torch.from_numpy(ticket)
+
+
+def _plan_of(ticket: Tensor) -> Plan:
+    if (plan := _PLANS.get(int(ticket))) is None:
+        raise SparseTIRError("the plan of this call is gone, or belongs to another process")
+    return plan
+
+
+class _AnyPlan(Operator):
+    """The last tensor names the plan, so that one compiled graph serves all plans of a kind.
+
+    The sizes give each result's dtype, whether it is kept, its rank and its shape.
+    """
+
+    def results(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
+        return [tensors[0].new_empty(shape, dtype=kind) for kind, _, shape in _unpacked(numbers)]
+
+    def kept(self, numbers: Numbers) -> Sequence[int]:
+        return [k for k, (_, is_kept, _) in enumerate(_unpacked(numbers)) if is_kept]
+
+    def forward(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
+        return _plan_of(tensors[-1])._forward(*tensors[:-1])
+
+    def backward(
+        self,
+        grads: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        needs: Sequence[bool],
+        numbers: Numbers,
+    ) -> Sequence[Tensor | None]:
+        return _plan_of(tensors[-1])._backward(grads[0], tensors[:-1], kept, needs[:-1])
+
+
+def _unpacked(numbers: Numbers) -> list[tuple[Any, bool, list[int]]]:
+    sizes, results = iter(numbers[0]), []
+    for dtype in sizes:
+        is_kept, rank = bool(next(sizes)), int(next(sizes))
+        results.append((_TORCH_DTYPES[dtype], is_kept, [next(sizes) for _ in range(rank)]))
+    return results
+
+
+_OPERATOR = _AnyPlan("plan")
+
+
+class DifferentiablePlan:
+    """Takes the arrays of ``plan``'s call, as tensors, and gives a result with a gradient."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self._ticket = plan, _ticket_for(plan)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        plan, dtype = self.plan, getattr(torch, self.plan.dtype)
+        inputs = [autocast(tensor, dtype) for tensor in self._in_order(args, kwargs)]
+        sizes: list[int] = []
+        for k, (shape, name) in enumerate(plan._results(*inputs)):
+            sizes += [DTYPES.index(name), int(k in plan._kept), len(shape), *shape]
+        return _OPERATOR([*inputs, self._ticket], sizes)[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DifferentiablePlan, (self.plan,)
+
+    def _in_order(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        names = self.plan._inputs
+        if len(args) > len(names) or any(name not in names[len(args) :] for name in kwargs):
+            raise InputError(
+                f"a differentiable {type(self.plan).__name__} takes {', '.join(names)}, each once, "
+                "and allocates its own result"
+            )
+        given = [*args, *(kwargs.get(name) for name in names[len(args) :])]
+        while len(given) > len(names) - self.plan._optional_inputs and given[-1] is None:
+            given.pop()
+        return [require_tensor(value, names[k]) for k, value in enumerate(given)]

@@ -1,0 +1,3 @@
+"""Layers for graphs, point clouds, pruned weights and sparse attention."""
+
+__all__: list[str] = []
