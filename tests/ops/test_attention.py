@@ -29,12 +29,6 @@ def dense(counts, q, k, v, scale):
     ],
 )
 def test_matches_dense_torch(rng, target, format, dtype):
-    if (format, dtype) == ("bsr", "float32") and target != "cpu":
-        verdict = ops.SparseAttention.is_applicable(
-            scipy.sparse.eye(2), 4, 22, format=format, target=target
-        )
-        assert not verdict and "tensor cores" in verdict.reason
-        return
     for queries, keys, entries, scale in [(3, 2, 0, None), (37, 70, 250, None), (33, 5, 40, 500.0)]:
         at = (rng.integers(1, queries, entries), rng.integers(0, keys, entries))
         mask = scipy.sparse.coo_array((np.ones(entries), at), shape=(queries, keys))
@@ -62,6 +56,10 @@ def test_no_scores_are_stored():
 
 
 def test_errors():
+    verdict = ops.SparseAttention.is_applicable(
+        scipy.sparse.eye(2), 4, 22, format="bsr", dtype="float64", target="cuda-sim"
+    )
+    assert not verdict and "blocks need float32" in verdict.reason
     with pytest.raises(st.InputError, match="does not divide heads"):
         ops.SparseAttention(scipy.sparse.eye(2), 4, 22, 3)
     q = np.zeros((2, 4, 22), "float32")

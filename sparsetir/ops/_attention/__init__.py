@@ -3,28 +3,33 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
 from sparsetir.errors import InputError
 from sparsetir.formats import BSR, Format
-from sparsetir.formats._entries import Entries, entries_of
+from sparsetir.formats._entries import Entries, entries_of, grouped
 from sparsetir.formats._layout import SLOTS
 from sparsetir.formats._padding import chunks
 from sparsetir.formats._windows import windows_of
-from sparsetir.ops._attention.kernels import Settings, scheduled
+from sparsetir.ops._attention.kernels import (
+    Settings,
+    scheduled,
+    scheduled_for_keys,
+    scheduled_for_queries,
+)
 from sparsetir.ops._attention.program import BLOCK
 from sparsetir.ops._options import Options, choice, count, dtype_name
 from sparsetir.ops._plan import Common, Plan, renamed
 from sparsetir.runtime import Kernel
-from sparsetir.runtime.arrays import frozen
+from sparsetir.runtime.arrays import empty, frozen, is_tensor
 from sparsetir.runtime.views import view_of
 
 # The share of its blocks that a mask must fill for dense arithmetic to pay.
 _LEAST_DENSITY = 0.25
-# Past this, a warp's tiles do not fit in shared memory.
+# Past this, a block's tiles do not fit in shared memory.
 _WIDEST_GPU_HEAD = 128
 
 
@@ -36,6 +41,8 @@ class SparseAttention(Plan):
     """
 
     operator = "sparse_attention"
+    _inputs = ("Q", "K", "V")
+    _kept = (0,)
 
     def __init__(
         self,
@@ -69,6 +76,8 @@ class SparseAttention(Plan):
         idtype = self._structure["indices"].dtype.name
         self._settings = Settings(*sizes, self._options, idtype, self.format == "bsr")
         self._define("attention", scheduled, self._settings)
+        self._define("query_gradients", scheduled_for_queries, self._settings)
+        self._define("key_gradients", scheduled_for_keys, self._settings)
         self._ready("attention")
 
     def __call__(self, Q: Any, K: Any, V: Any, out: Any = None, workspace: Any = None) -> Any:
@@ -83,10 +92,37 @@ class SparseAttention(Plan):
             raise renamed(error, Out="out") from None
         return out
 
-    def _bound(self, kernel: Kernel) -> Kernel:
-        return kernel.bind(
-            rows=self.shape[0], cols=self.shape[1], scale=self.scale, **self._structure
-        )
+    def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
+        return [((self.shape[0], self.heads, self.head_dim), self.dtype)]
+
+    def _backward(
+        self, grad: Any, inputs: Sequence[Any], kept: Sequence[Any], needs: Sequence[bool]
+    ) -> list[Any]:
+        # Both kernels would otherwise copy a strided array.
+        Q, K, V, grad = (_contiguous(array) for array in (*inputs, grad))
+        shared = {"Q": Q, "K": K, "V": V, "dOut": grad}
+        for name in ("Peaks", "Norms", "Means"):
+            shared[name] = empty((self.shape[0] * self.heads,), self._options.accumulator, grad)
+        dQ, dK, dV = self._empty((self.shape[0], self.heads, self.head_dim), Q, "Q"), None, None
+        self._for_queries(Out=kept[0], dQ=dQ, **shared)
+        if needs[1] or needs[2]:
+            shape = (self.shape[1], self.kv_heads, self.head_dim)
+            dK, dV = self._empty(shape, K, "K"), self._empty(shape, V, "V")
+            self._for_keys(dK=dK, dV=dV, **shared)
+        return [found if need else None for found, need in zip((dQ, dK, dV), needs, strict=True)]
+
+    def _bound(self, kernel: Kernel, **changed: Any) -> Kernel:
+        structure = {**self._structure, **changed}
+        return kernel.bind(rows=self.shape[0], cols=self.shape[1], scale=self.scale, **structure)
+
+    @functools.cached_property
+    def _for_queries(self) -> Kernel:
+        return self._bound(self._kernel("query_gradients"))
+
+    @functools.cached_property
+    def _for_keys(self) -> Kernel:
+        columns = -(-self.shape[1] // BLOCK) if self.format == "bsr" else self.shape[1]
+        return self._bound(self._kernel("key_gradients"), **_transposed(self._structure, columns))
 
     @functools.cached_property
     def _with_structure(self) -> Kernel:
@@ -103,11 +139,11 @@ class SparseAttention(Plan):
 
 
 def _format_for(entries: Entries, format: str, head_dim: int, options: Options) -> str:
-    has_blocks = not options.on_gpu or (options.is_half and head_dim <= _WIDEST_GPU_HEAD)
+    has_blocks = not options.on_gpu or (options.dtype != "float64" and head_dim <= _WIDEST_GPU_HEAD)
     if choice(format, ("auto", "csr", "bsr"), "format") == "bsr" and not has_blocks:
         raise InputError(
-            "on a GPU, blocks run on tensor cores, which need float16 or bfloat16 and a head_dim "
-            f"of at most {_WIDEST_GPU_HEAD}"
+            "on a GPU, blocks need float32, float16 or bfloat16, and a head_dim of at most "
+            f"{_WIDEST_GPU_HEAD}"
         )
     if format != "auto" or not has_blocks:
         return "csr" if format == "auto" else format
@@ -131,6 +167,24 @@ def _blocks_of(entries: Entries, dtype: str) -> dict[str, Any]:
         "patterns": frozen(patterns),
         "n_blocks": len(counts),
     }
+
+
+def _transposed(structure: dict[str, Any], columns: int) -> dict[str, Any]:
+    """The arrays that differ for the transposed mask, whether of entries or of blocks."""
+    lengths, idtype = np.diff(structure["indptr"]), structure["indices"].dtype.name
+    indptr, order = grouped(structure["indices"], columns, idtype)
+    arrays = {"indices": np.arange(lengths.size, dtype=idtype).repeat(lengths)}
+    if "patterns" in structure:
+        arrays["pattern_of"] = structure["pattern_of"]
+    if order is not None:
+        arrays = {name: array[order] for name, array in arrays.items()}
+    if "patterns" in structure:
+        arrays["patterns"] = structure["patterns"].transpose(0, 2, 1)
+    return {name: frozen(array) for name, array in {**arrays, "indptr": indptr}.items()}
+
+
+def _contiguous(array: Any) -> Any:
+    return array.contiguous() if is_tensor(array) else array
 
 
 def sparse_attention(mask: Any, Q: Any, K: Any, V: Any, **options: Any) -> Any:

@@ -1,27 +1,21 @@
-"""From attention's settings to its scheduled function."""
+"""From attention's settings to its scheduled functions."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from tvm.tirx import PrimFunc
 
-from sparsetir._tvm.codegen import vector_registers
-from sparsetir.ops._attention import program
+from sparsetir.ir import sparse_iterations
+from sparsetir.ops._attention import backward_blocks, backward_entries, program
+from sparsetir.ops._attention.cpu_blocks import blocks_on_cpu, tile_rows
+from sparsetir.ops._attention.gpu_blocks import blocks_on_gpu
 from sparsetir.ops._options import Options
-from sparsetir.ops._recipes import lowered, vectorize_last
-from sparsetir.ops._shared_tiles import multiply_on_tensor_cores, over_lanes
-from sparsetir.ops._tiles import BLOCK_THREADS, WARP, cpu_lanes
-from sparsetir.schedule import Schedule, wmma
+from sparsetir.ops._recipes import lowered
+from sparsetir.ops._shared_tiles import over_lanes
+from sparsetir.ops._tiles import BLOCK_THREADS, WARP
+from sparsetir.schedule import Schedule
 
-_ALONG_QUERIES = (
-    "start0",
-    "start_softmax0",
-    "remember0",
-    "peak0",
-    "rescale0",
-    "share0",
-    "normalise0",
-)
-_VECTORS = 2
+_ALONG_CHANNELS = ("start0", "mean0", "score0", "slope0", "mix0", "finish0")
 
 
 @dataclass(frozen=True)
@@ -34,65 +28,67 @@ class Settings:
     in_blocks: bool
 
     @property
+    def on_tensor_cores(self) -> bool:
+        return self.options.on_gpu and self.options.is_half
+
+    @property
     def padded_dim(self) -> int:
-        step = 16 if self.options.on_gpu else _tile_rows()
+        step = 32 if self.on_tensor_cores else 16 if self.options.on_gpu else tile_rows()
         return -(-self.head_dim // step) * step
+
+    @property
+    def operand(self) -> str:
+        """The type of the tiles that are multiplied."""
+        return self.options.dtype if self.on_tensor_cores else self.options.accumulator
+
+    @property
+    def scope(self) -> str:
+        return "shared" if self.options.on_gpu else "local"
+
+    @property
+    def mixed_scope(self) -> str:
+        """Tensor cores hand over their sums through shared memory."""
+        return "shared" if self.on_tensor_cores else "local"
+
+    def owned(self, other: Any, token: Any) -> tuple[Any, Any]:
+        """Orders a tile's subscripts. Vectors run along a band's tokens; tensor cores take rows."""
+        return (token, other) if self.on_tensor_cores else (other, token)
 
     def program(self) -> PrimFunc:
         return (program.over_blocks if self.in_blocks else program.over_entries)(self)
 
 
-def _tile_rows() -> int:
-    """Half of the registers hold a tile's sums."""
-    return vector_registers()[0] // 2 // _VECTORS
-
-
 def scheduled(settings: Settings) -> PrimFunc:
-    sch = lowered(settings.program(), {})
+    return _scheduled(settings.program(), settings)
+
+
+def scheduled_for_queries(settings: Settings) -> PrimFunc:
+    programs = backward_blocks if settings.in_blocks else backward_entries
+    return _scheduled(programs.query_gradients(settings), settings)
+
+
+def scheduled_for_keys(settings: Settings) -> PrimFunc:
+    programs = backward_blocks if settings.in_blocks else backward_entries
+    return _scheduled(programs.key_gradients(settings), settings)
+
+
+def _scheduled(func: PrimFunc, settings: Settings) -> PrimFunc:
+    """The passes name their steps alike, so that one schedule serves all three."""
+    sch, steps = lowered(func, {}), [f"{step.name}0" for step in sparse_iterations(func)]
     if settings.in_blocks:
-        (_blocks_on_gpu if settings.options.on_gpu else _blocks_on_cpu)(sch, settings)
+        (blocks_on_gpu if settings.options.on_gpu else blocks_on_cpu)(sch, steps, settings)
     elif settings.options.on_gpu:
-        _entries_on_gpu(sch)
+        _entries_on_gpu(sch, steps)
     else:
-        sch.parallel(sch.fuse(*sch.get_loops("query0")))
+        sch.parallel(sch.fuse(*sch.get_loops("owner0")))
     return sch.mod["main"]
 
 
-def _entries_on_gpu(sch: Schedule) -> None:
-    """A warp takes one query and head, and its lanes share the channels."""
-    block, warp = sch.split(sch.fuse(*sch.get_loops("query0")), [None, BLOCK_THREADS // WARP])
+def _entries_on_gpu(sch: Schedule, steps: list[str]) -> None:
+    """A warp takes one token and head, and its lanes share the channels."""
+    block, warp = sch.split(sch.fuse(*sch.get_loops("owner0")), [None, BLOCK_THREADS // WARP])
     sch.bind(block, "blockIdx.x")
     sch.bind(warp, "threadIdx.y")
-    for name in ("start0", "score0", "mix0", "finish0"):
-        sch.unroll(over_lanes(sch, sch.get_loops(name)[-1])[0])
-
-
-def _blocks_on_cpu(sch: Schedule, settings: Settings) -> None:
-    width = min(_VECTORS * cpu_lanes(settings.options), program.BLOCK)
-    for block in ("score0", "mix0"):
-        row, query, depth = sch.get_loops(block)
-        band, row = sch.split(row, [None, _tile_rows()])
-        strip, lane = sch.split(query, [None, width])
-        sch.reorder(band, strip, depth, row, lane)
-        output = "add0" if block == "mix0" else sch.cache_write(block, 0, "local")
-        sch.reverse_compute_at(output, strip, preserve_unit_loops=True)
-        sch.unroll(row)
-        sch.vectorize(lane)
-        sch.decompose_reduction(block, depth)
-        sch.unroll(sch.get_loops(output)[-2])
-        vectorize_last(sch, output)
-    for block in (*_ALONG_QUERIES, "load_keys0"):
-        vectorize_last(sch, block)
-    sch.parallel(sch.fuse(*sch.get_loops("band0")))
-
-
-def _blocks_on_gpu(sch: Schedule, settings: Settings) -> None:
-    """A warp takes one band and head. Between the two products, each lane has one query."""
-    cores = wmma(dtype=settings.options.dtype)
-    for block, left, right in (("score0", "Keys", "Queries"), ("mix0", "Values", "Shares")):
-        multiply_on_tensor_cores(sch, block, sch.get_loops(block), ((left, cores), (right, cores)))
-    for block in (*_ALONG_QUERIES, "add0"):
-        sch.bind(sch.get_loops(block)[-1], "threadIdx.x")
-    for block in ("load_queries0", "load_keys0", "finish0"):
-        over_lanes(sch, sch.get_loops(block)[-1])
-    sch.bind(sch.fuse(*sch.get_loops("band0")), "blockIdx.x")
+    for step in steps:
+        if step in _ALONG_CHANNELS:
+            sch.unroll(over_lanes(sch, sch.get_loops(step)[-1])[0])

@@ -3,7 +3,7 @@
 Both programs keep the greatest score so far, and rescale their sums whenever it rises.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tvm.tirx import PrimFunc
 
@@ -16,7 +16,16 @@ if TYPE_CHECKING:
 BLOCK = 32
 
 
-def _normalised(total: Expr, weight: Expr, sums: str) -> Expr:
+def below_peak(score: Expr, peak: Expr) -> Expr:
+    """The weight of a score. One that is hidden, or rounded another way, may pass the peak."""
+    return T.exp(T.min(score, peak) - peak)
+
+
+def times(left: Expr, right: Expr, sums: str) -> Expr:
+    return T.cast(left, sums) * T.cast(right, sums)
+
+
+def normalised(total: Expr, weight: Expr, sums: str) -> Expr:
     """A query with no key has the weight 0 and the total 0."""
     return total / T.max(weight, T.FloatImm(sums, 1e-30))
 
@@ -24,13 +33,8 @@ def _normalised(total: Expr, weight: Expr, sums: str) -> Expr:
 def over_entries(settings: "Settings") -> PrimFunc:
     idtype, size = settings.idtype, getattr(T, settings.idtype)
     dtype, sums = settings.options.dtype, settings.options.accumulator
-    heads, kv_heads, dim, real = (
-        settings.heads,
-        settings.kv_heads,
-        settings.head_dim,
-        getattr(T, sums),
-    )
-    group, normalised = heads // kv_heads, _normalised
+    heads, kv_heads, dim = settings.heads, settings.kv_heads, settings.head_dim
+    group, real = heads // kv_heads, getattr(T, sums)
 
     @T.prim_func
     def attention(
@@ -55,7 +59,7 @@ def over_entries(settings: "Settings") -> PrimFunc:
         K = T.match_sparse_buffer(k, (Key, KeyHead, Dim), dtype)
         V = T.match_sparse_buffer(v, (Key, KeyHead, Dim), dtype)
         Out = T.match_sparse_buffer(out, (Query, Head, Dim), dtype)
-        with T.sp_iter([Query, Head], "SS", "query") as [i, h]:
+        with T.sp_iter([Query, Head], "SS", "owner") as [i, h]:
             Total = T.alloc_buffer((dim,), sums, scope="local")
             Peak = T.alloc_buffer((1,), sums, scope="local")
             Weight = T.alloc_buffer((1,), sums, scope="local")
@@ -86,29 +90,16 @@ def over_entries(settings: "Settings") -> PrimFunc:
 
 
 def over_blocks(settings: "Settings") -> PrimFunc:
-    """Every tile has the queries last, so that the softmax runs along vectors or lanes.
+    """The scores have the queries last, so that the softmax runs along vectors or lanes.
 
     A block of the mask names a pattern, which counts the entries at each key and query.
     """
     idtype, size = settings.idtype, getattr(T, settings.idtype)
-    dtype, sums, on_gpu = (
-        settings.options.dtype,
-        settings.options.accumulator,
-        settings.options.on_gpu,
-    )
-    heads, kv_heads, dim, real = (
-        settings.heads,
-        settings.kv_heads,
-        settings.head_dim,
-        getattr(T, sums),
-    )
-    group, side, padded, normalised = heads // kv_heads, BLOCK, settings.padded_dim, _normalised
-    operand, scope = (dtype, "shared") if on_gpu else (sums, "local")
+    dtype, sums = settings.options.dtype, settings.options.accumulator
+    heads, kv_heads, dim = settings.heads, settings.kv_heads, settings.head_dim
+    group, side, padded, real = heads // kv_heads, BLOCK, settings.padded_dim, getattr(T, sums)
+    operand, scope, owned = settings.operand, settings.scope, settings.owned
     never = T.FloatImm(sums, float("-inf"))
-
-    def turned(key: Any, channel: Any) -> tuple[Any, Any]:
-        """Tensor cores take the left operand row by row."""
-        return (channel, key) if on_gpu else (key, channel)
 
     @T.prim_func
     def attention(
@@ -145,53 +136,57 @@ def over_blocks(settings: "Settings") -> PrimFunc:
         Out = T.match_sparse_buffer(out, (Query, Head, Dim), dtype)
         Counts = T.match_sparse_buffer(patterns, (Known, Side, Side), sums)
         with T.sp_iter([Head, Band], "SS", "band") as [h, b]:
-            Queries = T.alloc_buffer((padded, side), operand, scope=scope)
-            Total = T.alloc_buffer((padded, side), sums, scope=scope)
-            Peak = T.alloc_buffer((side,), sums, scope="local")
-            Weight = T.alloc_buffer((side,), sums, scope="local")
-            with T.sp_iter([Side, Padded], "SS", "load_queries") as [i, d]:
-                Queries[d, i] = T.cast(Q[b * side + i, h, d], operand)
+            Queries = T.alloc_buffer(owned(padded, side), operand, scope=scope)
+            Total = T.alloc_buffer(owned(padded, side), sums, scope="local")
+            Peak = T.alloc_buffer((side,), sums, scope=scope)
+            Weight = T.alloc_buffer((side,), sums, scope=scope)
+            with T.sp_iter([Side, Padded], "SS", "load_own") as [i, d]:
+                Queries[owned(d, i)] = T.cast(Q[b * side + i, h, d], operand)
             with T.sp_iter([Padded, Side], "SS", "start") as [d, i]:
-                Total[d, i] = 0.0
+                Total[owned(d, i)] = 0.0
             with T.sp_iter([Side], "S", "start_softmax") as [i]:
                 Peak[i] = T.min_value(sums)
                 Weight[i] = 0.0
             with T.sp_iter([Seen, Pattern], "RR", "block") as [c, pattern]:
                 Keys = T.alloc_buffer((side, padded), operand, scope=scope)
-                Values = T.alloc_buffer(turned(side, padded), operand, scope=scope)
+                Values = T.alloc_buffer((side, padded), operand, scope=scope)
                 Scores = T.alloc_buffer((side, side), sums, scope=scope)
-                Shares = T.alloc_buffer((side, side), operand, scope=scope)
-                Mixed = T.alloc_buffer((padded, side), sums, scope=scope)
-                Kept = T.alloc_buffer((side,), sums, scope="local")
-                with T.sp_iter([Side, Padded], "SS", "load_keys") as [j, d]:
+                Shares = T.alloc_buffer(owned(side, side), operand, scope=scope)
+                Mixed = T.alloc_buffer(owned(padded, side), sums, scope=settings.mixed_scope)
+                Kept = T.alloc_buffer((side,), sums, scope=scope)
+                with T.sp_iter([Side, Padded], "SS", "load_other") as [j, d]:
                     Keys[j, d] = T.cast(K[c * side + j, h // group, d], operand)
-                    Values[turned(j, d)] = T.cast(V[c * side + j, h // group, d], operand)
+                    Values[j, d] = T.cast(V[c * side + j, h // group, d], operand)
                 with T.sp_iter([Side, Side, Padded], "SSR", "score") as [j, i, d]:
                     with T.init():
                         Scores[j, i] = 0.0
-                    Scores[j, i] += T.cast(Keys[j, d], sums) * T.cast(Queries[d, i], sums)
+                    Scores[j, i] += times(Keys[j, d], Queries[owned(d, i)], sums)
                 with T.sp_iter([Side], "S", "remember") as [i]:
                     Kept[i] = Peak[i]
-                with T.sp_iter([Side, Side], "RS", "peak") as [j, i]:
+                with T.sp_iter([Side, Side], "SS", "hide") as [j, i]:
                     Scores[j, i] = T.Select(Counts[pattern, j, i] > 0, Scores[j, i] * scale, never)
+                with T.sp_iter([Side, Side], "RS", "peak") as [j, i]:
                     Peak[i] = T.max(Peak[i], Scores[j, i])
                 with T.sp_iter([Side], "S", "rescale") as [i]:
                     Kept[i] = T.exp(Kept[i] - Peak[i])
                     Weight[i] = Weight[i] * Kept[i]
-                with T.sp_iter([Side, Side], "RS", "share") as [j, i]:
-                    Shares[j, i] = T.cast(
+                with T.sp_iter([Side, Side], "SS", "share") as [j, i]:
+                    Shares[owned(j, i)] = T.cast(
                         Counts[pattern, j, i] * T.exp(Scores[j, i] - Peak[i]), operand
                     )
-                    Weight[i] += T.cast(Shares[j, i], sums)
+                with T.sp_iter([Side, Side], "RS", "weigh") as [j, i]:
+                    Weight[i] += T.cast(Shares[owned(j, i)], sums)
                 with T.sp_iter([Padded, Side, Side], "SSR", "mix") as [d, i, j]:
                     with T.init():
-                        Mixed[d, i] = 0.0
-                    Mixed[d, i] += T.cast(Values[turned(j, d)], sums) * T.cast(Shares[j, i], sums)
+                        Mixed[owned(d, i)] = 0.0
+                    Mixed[owned(d, i)] = Mixed[owned(d, i)] + times(
+                        Shares[owned(j, i)], Values[j, d], sums
+                    )
                 with T.sp_iter([Padded, Side], "SS", "add") as [d, i]:
-                    Total[d, i] = Total[d, i] * Kept[i] + Mixed[d, i]
-            with T.sp_iter([Dim, Side], "SS", "normalise") as [d, i]:
-                Total[d, i] = normalised(Total[d, i], Weight[i], sums)
-            with T.sp_iter([Side, Dim], "SS", "finish") as [i, d]:
-                Out[b * side + i, h, d] = T.cast(Total[d, i], dtype)
+                    Total[owned(d, i)] = Total[owned(d, i)] * Kept[i] + Mixed[owned(d, i)]
+            with T.sp_iter([Side], "S", "leave") as [i]:
+                Weight[i] = normalised(T.cast(1, sums), Weight[i], sums)
+            with T.sp_iter([Padded, Side], "SS", "finish") as [d, i]:
+                Out[b * side + i, h, d] = T.cast(Total[owned(d, i)] * Weight[i], dtype)
 
     return attention

@@ -1,16 +1,16 @@
 """Rotary position embedding over a ragged batch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
 from sparsetir.errors import InputError
-from sparsetir.formats._entries import ids, index_type
+from sparsetir.formats._entries import grouped, ids, index_type
 from sparsetir.ops._options import choice, count, dtype_name
 from sparsetir.ops._plan import Common, Plan, renamed
-from sparsetir.ops._rope.kernels import Settings, scheduled
+from sparsetir.ops._rope.kernels import Settings, scheduled, scheduled_for_tables
 from sparsetir.runtime import Kernel
 from sparsetir.runtime.arrays import frozen
 from sparsetir.runtime.structure import check_indptr
@@ -26,6 +26,7 @@ class RoPE(Plan):
     """
 
     operator = "rope"
+    _inputs = ("X", "cos", "sin")
 
     def __init__(
         self,
@@ -53,7 +54,9 @@ class RoPE(Plan):
         self._longest = int(np.diff(self._indptr).max(initial=0))
         sizes = (self.heads, self.head_dim, self.rope_dim)
         self._settings = Settings(*sizes, self.pairing, self._options, self._indptr.dtype.name)
+        self._for_tables: dict[int, Kernel] = {}
         self._define("rope", scheduled, self._settings)
+        self._define("table_gradients", scheduled_for_tables, self._settings)
         self._ready("rope")
 
     def __call__(self, X: Any, cos: Any, sin: Any, out: Any = None, workspace: Any = None) -> Any:
@@ -63,6 +66,33 @@ class RoPE(Plan):
     def backward(self, dY: Any, cos: Any, sin: Any, out: Any = None, workspace: Any = None) -> Any:
         """The gradient of ``X``, from that of the result."""
         return self._rotated(dY, "dY", -1.0, cos, sin, out, workspace)
+
+    def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
+        return [((self.tokens, self.heads, self.head_dim), self.dtype)]
+
+    def _backward(
+        self, grad: Any, inputs: Sequence[Any], kept: Sequence[Any], needs: Sequence[bool]
+    ) -> list[Any]:
+        X, cos, sin = inputs
+        found = [self.backward(grad, cos, sin) if needs[0] else None, None, None]
+        # The tables may differ in length, and the kernel fills two of one length.
+        for positions in {len(inputs[k]) for k in (1, 2) if needs[k]}:
+            tables = self._table_gradients(X, grad, positions)
+            for k in (1, 2):
+                if needs[k] and len(inputs[k]) == positions:
+                    found[k] = tables[k - 1]
+        return found
+
+    def _table_gradients(self, X: Any, dY: Any, positions: int) -> list[Any]:
+        if positions not in self._for_tables:
+            idtype = self._settings.idtype
+            indptr, order = grouped(self._positions(), positions, idtype)
+            members = np.arange(self.tokens, dtype=idtype) if order is None else order
+            kernel = self._kernel("table_gradients")
+            self._for_tables = {positions: kernel.bind(indptr=indptr, members=members)}
+        dCos, dSin = (self._empty((positions, self.rope_dim // 2), dY, "dY") for _ in range(2))
+        self._for_tables[positions](X=X, dY=dY, dCos=dCos, dSin=dSin)
+        return [dCos, dSin]
 
     def _rotated(
         self, X: Any, label: str, direction: float, cos: Any, sin: Any, out: Any, memory: Any
@@ -93,10 +123,12 @@ class RoPE(Plan):
             )
         return view.array[: self._longest]
 
-    def _bound(self, kernel: Kernel) -> Kernel:
+    def _positions(self) -> np.ndarray:
         starts = self._indptr[:-1].repeat(np.diff(self._indptr))
-        positions = frozen(np.arange(self.tokens, dtype=starts.dtype) - starts)
-        return kernel.bind(positions=positions, tokens=self.tokens, longest=self._longest)
+        return frozen(np.arange(self.tokens, dtype=starts.dtype) - starts)
+
+    def _bound(self, kernel: Kernel) -> Kernel:
+        return kernel.bind(positions=self._positions(), tokens=self.tokens, longest=self._longest)
 
     @functools.cached_property
     def _with_structure(self) -> Kernel:

@@ -31,6 +31,18 @@ def scheduled(settings: Settings) -> PrimFunc:
     return sch.mod["main"]
 
 
+def scheduled_for_tables(settings: Settings) -> PrimFunc:
+    sch = lowered(program.table_gradients(settings), {})
+    angle = sch.fuse(*sch.get_loops("angle0"))
+    if settings.options.on_gpu:
+        block, thread = sch.split(angle, [None, BLOCK_THREADS])
+        sch.bind(block, "blockIdx.x")
+        sch.bind(thread, "threadIdx.x")
+    else:
+        sch.parallel(angle)
+    return sch.mod["main"]
+
+
 def _on_cpu(sch: Schedule, settings: Settings) -> None:
     most = cpu_lanes(settings.options)
     side, pair = sch.get_loops("rotate0")[-2:]

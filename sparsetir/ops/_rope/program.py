@@ -55,3 +55,49 @@ def rope(settings: "Settings") -> PrimFunc:
                     Y[t, h, rope_dim + d] = X[t, h, rope_dim + d]
 
     return rope
+
+
+def table_gradients(settings: "Settings") -> PrimFunc:
+    """Each position sums over its tokens, one from every sequence that is long enough."""
+    idtype, size = settings.idtype, getattr(T, settings.idtype)
+    dtype, sums = settings.options.dtype, settings.options.accumulator
+    heads, head_dim, pairs = settings.heads, settings.head_dim, settings.rope_dim // 2
+    step, gap = (1, pairs) if settings.pairing == "neox" else (2, 1)
+
+    @T.prim_func
+    def table_gradients(
+        x: T.handle,
+        d_y: T.handle,
+        d_cos: T.handle,
+        d_sin: T.handle,
+        indptr: T.handle,
+        members: T.handle,
+        tokens: size,
+        positions: size,
+    ) -> None:
+        Position = T.dense_fixed(positions, idtype)
+        Member = T.sparse_variable(Position, (tokens, tokens), (indptr, members), idtype)
+        Token = T.dense_fixed(tokens, idtype)
+        Head = T.dense_fixed(heads)
+        Dim = T.dense_fixed(head_dim)
+        Pair = T.dense_fixed(pairs)
+        X = T.match_sparse_buffer(x, (Token, Head, Dim), dtype)
+        dY = T.match_sparse_buffer(d_y, (Token, Head, Dim), dtype)
+        dCos = T.match_sparse_buffer(d_cos, (Position, Pair), dtype)
+        dSin = T.match_sparse_buffer(d_sin, (Position, Pair), dtype)
+        with T.sp_iter([Position, Pair], "SS", "angle") as [at, p]:
+            Along = T.alloc_buffer((1,), sums, scope="local")
+            Across = T.alloc_buffer((1,), sums, scope="local")
+            Along[0] = 0.0
+            Across[0] = 0.0
+            with T.sp_iter([Member, Head], "RR", "token") as [t, h]:
+                Along[0] += T.cast(dY[t, h, p * step], sums) * T.cast(
+                    X[t, h, p * step], sums
+                ) + T.cast(dY[t, h, p * step + gap], sums) * T.cast(X[t, h, p * step + gap], sums)
+                Across[0] += T.cast(dY[t, h, p * step + gap], sums) * T.cast(
+                    X[t, h, p * step], sums
+                ) - T.cast(dY[t, h, p * step], sums) * T.cast(X[t, h, p * step + gap], sums)
+            dCos[at, p] = T.cast(Along[0], dtype)
+            dSin[at, p] = T.cast(Across[0], dtype)
+
+    return table_gradients

@@ -1,7 +1,8 @@
 """The softmax over each row's entries."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,7 +12,7 @@ from sparsetir.formats import Format
 from sparsetir.formats._entries import entries_of
 from sparsetir.ops._options import dtype_name
 from sparsetir.ops._plan import Common, Plan, renamed, require_shape
-from sparsetir.ops._softmax.kernels import Settings, scheduled
+from sparsetir.ops._softmax.kernels import Settings, scheduled, scheduled_backward
 from sparsetir.runtime import Kernel
 from sparsetir.runtime.arrays import frozen
 from sparsetir.runtime.views import view_of
@@ -24,6 +25,8 @@ class EdgeSoftmax(Plan):
     """
 
     operator = "edge_softmax"
+    _inputs = ("scores",)
+    _kept = (0,)
 
     def __init__(self, A: Any, **options: Unpack[Common]) -> None:
         super().__init__(**options)
@@ -31,6 +34,7 @@ class EdgeSoftmax(Plan):
         self._entries, self.shape, self.nnz = entries, entries.shape, entries.nnz
         self._settings = Settings(self._options, entries.idtype)
         self._define("softmax", scheduled, self._settings)
+        self._define("score_gradients", scheduled_backward, self._settings)
         self._ready("softmax")
 
     def __call__(self, scores: Any, out: Any = None, workspace: Any = None) -> Any:
@@ -51,6 +55,17 @@ class EdgeSoftmax(Plan):
             raise renamed(error, Scores="scores", Out="out") from None
         return out
 
+    def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
+        return [(tuple(inputs[0].shape), self.dtype)]
+
+    def _backward(
+        self, grad: Any, inputs: Sequence[Any], kept: Sequence[Any], needs: Sequence[bool]
+    ) -> list[Any]:
+        shape = tuple(kept[0].shape)
+        found = self._empty(shape, grad, "the gradient")
+        self._for_scores(Out=kept[0], dOut=grad, dScores=found, heads=math.prod(shape[1:]))
+        return [found]
+
     def _bound(self, kernel: Kernel) -> Kernel:
         entries = self._entries
         places = np.arange(self.nnz) if entries.order is None else entries.order
@@ -64,6 +79,10 @@ class EdgeSoftmax(Plan):
     @functools.cached_property
     def _with_structure(self) -> Kernel:
         return self._bound(self._kernel("softmax"))
+
+    @functools.cached_property
+    def _for_scores(self) -> Kernel:
+        return self._bound(self._kernel("score_gradients"))
 
     def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
         return self._bound(kernel("softmax")).workspace_size

@@ -50,3 +50,40 @@ def edge_softmax(settings: "Settings") -> PrimFunc:
                 )
 
     return edge_softmax
+
+
+def score_gradients(settings: "Settings") -> PrimFunc:
+    """A score's gradient is its share, times how far the share's own is above the row's mean."""
+    idtype, size = settings.idtype, getattr(T, settings.idtype)
+    dtype, sums = settings.options.dtype, settings.options.accumulator
+
+    @T.prim_func
+    def score_gradients(
+        out: T.handle,
+        d_out: T.handle,
+        d_scores: T.handle,
+        indptr: T.handle,
+        places: T.handle,
+        rows: size,
+        nnz: size,
+        heads: size,
+    ) -> None:
+        T.func_attr({"distinct": ["places"]})
+        Row = T.dense_fixed(rows, idtype)
+        Member = T.sparse_variable(Row, (nnz, nnz), (indptr, places), idtype, sorted=False)
+        Entry = T.dense_fixed(nnz, idtype)
+        Head = T.dense_fixed(heads, idtype)
+        Out = T.match_sparse_buffer(out, (Entry, Head), dtype)
+        dOut = T.match_sparse_buffer(d_out, (Entry, Head), dtype)
+        dScores = T.match_sparse_buffer(d_scores, (Entry, Head), dtype)
+        with T.sp_iter([Row, Head], "SS", "row") as [i, h]:
+            Mean = T.alloc_buffer((1,), sums, scope="local")
+            Mean[0] = 0.0
+            with T.sp_iter([Member], "R", "mean") as [e]:
+                Mean[0] += T.cast(Out[e, h], sums) * T.cast(dOut[e, h], sums)
+            with T.sp_iter([Member], "S", "slope") as [e]:
+                dScores[e, h] = T.cast(
+                    T.cast(Out[e, h], sums) * (T.cast(dOut[e, h], sums) - Mean[0]), dtype
+                )
+
+    return score_gradients

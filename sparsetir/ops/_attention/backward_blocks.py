@@ -1,0 +1,257 @@
+"""The two passes of ``backward_entries``, a block of the mask at a time.
+
+Each pass owns a band, of queries or of keys, and lays out its tiles as the forward pass does.
+"""
+
+from typing import TYPE_CHECKING
+
+from tvm.tirx import PrimFunc
+
+from sparsetir.ops._attention.program import BLOCK, below_peak, normalised, times
+from sparsetir.script import tir as T
+
+if TYPE_CHECKING:
+    from sparsetir.ops._attention.kernels import Settings
+
+
+def query_gradients(settings: "Settings") -> PrimFunc:
+    idtype, size = settings.idtype, getattr(T, settings.idtype)
+    dtype, sums = settings.options.dtype, settings.options.accumulator
+    heads, kv_heads, dim = settings.heads, settings.kv_heads, settings.head_dim
+    group, side, padded, real = heads // kv_heads, BLOCK, settings.padded_dim, getattr(T, sums)
+    operand, scope, owned = settings.operand, settings.scope, settings.owned
+    never = T.FloatImm(sums, float("-inf"))
+
+    @T.prim_func
+    def query_gradients(
+        q: T.handle,
+        k: T.handle,
+        v: T.handle,
+        out: T.handle,
+        d_out: T.handle,
+        d_q: T.handle,
+        peaks: T.handle,
+        norms: T.handle,
+        means: T.handle,
+        indptr: T.handle,
+        indices: T.handle,
+        pattern_of: T.handle,
+        patterns: T.handle,
+        rows: size,
+        cols: size,
+        n_blocks: size,
+        n_patterns: size,
+        scale: real,
+    ) -> None:
+        Band = T.dense_fixed((rows + (side - 1)) // side, idtype)
+        Seen = T.sparse_variable(
+            Band, ((cols + (side - 1)) // side, n_blocks), (indptr, indices), idtype
+        )
+        Pattern = T.sparse_fixed(Seen, (n_patterns, 1), pattern_of, idtype)
+        Known = T.dense_fixed(n_patterns, idtype)
+        Query = T.dense_fixed(rows, idtype)
+        Key = T.dense_fixed(cols, idtype)
+        Head = T.dense_fixed(heads)
+        KeyHead = T.dense_fixed(kv_heads)
+        Dim = T.dense_fixed(dim)
+        Padded = T.dense_fixed(padded)
+        Side = T.dense_fixed(side)
+        Q = T.match_sparse_buffer(q, (Query, Head, Dim), dtype)
+        K = T.match_sparse_buffer(k, (Key, KeyHead, Dim), dtype)
+        V = T.match_sparse_buffer(v, (Key, KeyHead, Dim), dtype)
+        Out = T.match_sparse_buffer(out, (Query, Head, Dim), dtype)
+        dOut = T.match_sparse_buffer(d_out, (Query, Head, Dim), dtype)
+        dQ = T.match_sparse_buffer(d_q, (Query, Head, Dim), dtype)
+        Peaks = T.match_sparse_buffer(peaks, (Head, Query), sums)
+        Norms = T.match_sparse_buffer(norms, (Head, Query), sums)
+        Means = T.match_sparse_buffer(means, (Head, Query), sums)
+        Counts = T.match_sparse_buffer(patterns, (Known, Side, Side), sums)
+        with T.sp_iter([Head, Band], "SS", "band") as [h, b]:
+            Queries = T.alloc_buffer(owned(padded, side), operand, scope=scope)
+            Grads = T.alloc_buffer(owned(padded, side), operand, scope=scope)
+            Total = T.alloc_buffer(owned(padded, side), sums, scope="local")
+            Peak = T.alloc_buffer((side,), sums, scope=scope)
+            Weight = T.alloc_buffer((side,), sums, scope=scope)
+            Mean = T.alloc_buffer((side,), sums, scope=scope)
+            with T.sp_iter([Side, Padded], "SS", "load_own") as [i, d]:
+                Queries[owned(d, i)] = T.cast(Q[b * side + i, h, d], operand)
+                Grads[owned(d, i)] = T.cast(dOut[b * side + i, h, d], operand)
+            with T.sp_iter([Padded, Side], "SS", "start") as [d, i]:
+                Total[owned(d, i)] = 0.0
+            with T.sp_iter([Side], "S", "start_softmax") as [i]:
+                Peak[i] = T.min_value(sums)
+                Weight[i] = 0.0
+                Mean[i] = 0.0
+            with T.sp_iter([Side, Dim], "SR", "mean") as [i, d]:
+                Mean[i] += T.cast(dOut[b * side + i, h, d], sums) * T.cast(
+                    Out[b * side + i, h, d], sums
+                )
+            with T.sp_iter([Seen, Pattern], "RR", "block") as [c, pattern]:
+                Keys = T.alloc_buffer((side, padded), operand, scope=scope)
+                Values = T.alloc_buffer((side, padded), operand, scope=scope)
+                Scores = T.alloc_buffer((side, side), sums, scope=scope)
+                Slopes = T.alloc_buffer((side, side), sums, scope=scope)
+                dScores = T.alloc_buffer(owned(side, side), operand, scope=scope)
+                Mixed = T.alloc_buffer(owned(padded, side), sums, scope=settings.mixed_scope)
+                Kept = T.alloc_buffer((side,), sums, scope=scope)
+                with T.sp_iter([Side, Padded], "SS", "load_other") as [j, d]:
+                    Keys[j, d] = T.cast(K[c * side + j, h // group, d], operand)
+                    Values[j, d] = T.cast(V[c * side + j, h // group, d], operand)
+                with T.sp_iter([Side, Side, Padded], "SSR", "score") as [j, i, d]:
+                    with T.init():
+                        Scores[j, i] = 0.0
+                    Scores[j, i] += T.cast(Keys[j, d], sums) * T.cast(Queries[owned(d, i)], sums)
+                with T.sp_iter([Side, Side, Padded], "SSR", "slope") as [j, i, d]:
+                    with T.init():
+                        Slopes[j, i] = 0.0
+                    Slopes[j, i] += T.cast(Values[j, d], sums) * T.cast(Grads[owned(d, i)], sums)
+                with T.sp_iter([Side], "S", "remember") as [i]:
+                    Kept[i] = Peak[i]
+                with T.sp_iter([Side, Side], "SS", "hide") as [j, i]:
+                    Scores[j, i] = T.Select(Counts[pattern, j, i] > 0, Scores[j, i] * scale, never)
+                with T.sp_iter([Side, Side], "RS", "peak") as [j, i]:
+                    Peak[i] = T.max(Peak[i], Scores[j, i])
+                with T.sp_iter([Side], "S", "rescale") as [i]:
+                    Kept[i] = T.exp(Kept[i] - Peak[i])
+                    Weight[i] = Weight[i] * Kept[i]
+                with T.sp_iter([Side, Side], "SS", "share") as [j, i]:
+                    Scores[j, i] = Counts[pattern, j, i] * T.exp(Scores[j, i] - Peak[i])
+                    dScores[owned(j, i)] = T.cast(Scores[j, i] * (Slopes[j, i] - Mean[i]), operand)
+                with T.sp_iter([Side, Side], "RS", "weigh") as [j, i]:
+                    Weight[i] += Scores[j, i]
+                with T.sp_iter([Padded, Side, Side], "SSR", "mix") as [d, i, j]:
+                    with T.init():
+                        Mixed[owned(d, i)] = 0.0
+                    Mixed[owned(d, i)] = Mixed[owned(d, i)] + times(
+                        dScores[owned(j, i)], Keys[j, d], sums
+                    )
+                with T.sp_iter([Padded, Side], "SS", "add") as [d, i]:
+                    Total[owned(d, i)] = Total[owned(d, i)] * Kept[i] + Mixed[owned(d, i)]
+            with T.sp_iter([Side], "S", "leave") as [i]:
+                Weight[i] = normalised(T.cast(1, sums), Weight[i], sums)
+                Peaks[h, b * side + i] = Peak[i]
+                Norms[h, b * side + i] = Weight[i]
+                Means[h, b * side + i] = Mean[i]
+            with T.sp_iter([Padded, Side], "SS", "finish") as [d, i]:
+                dQ[b * side + i, h, d] = T.cast(Total[owned(d, i)] * Weight[i] * scale, dtype)
+
+    return query_gradients
+
+
+def key_gradients(settings: "Settings") -> PrimFunc:
+    idtype, size = settings.idtype, getattr(T, settings.idtype)
+    dtype, sums = settings.options.dtype, settings.options.accumulator
+    heads, kv_heads, dim = settings.heads, settings.kv_heads, settings.head_dim
+    group, side, padded, real = heads // kv_heads, BLOCK, settings.padded_dim, getattr(T, sums)
+    operand, scope, owned = settings.operand, settings.scope, settings.owned
+
+    @T.prim_func
+    def key_gradients(
+        q: T.handle,
+        k: T.handle,
+        v: T.handle,
+        d_out: T.handle,
+        d_k: T.handle,
+        d_v: T.handle,
+        peaks: T.handle,
+        norms: T.handle,
+        means: T.handle,
+        indptr: T.handle,
+        indices: T.handle,
+        pattern_of: T.handle,
+        patterns: T.handle,
+        rows: size,
+        cols: size,
+        n_blocks: size,
+        n_patterns: size,
+        scale: real,
+    ) -> None:
+        Band = T.dense_fixed((cols + (side - 1)) // side, idtype)
+        Seeing = T.sparse_variable(
+            Band, ((rows + (side - 1)) // side, n_blocks), (indptr, indices), idtype
+        )
+        Pattern = T.sparse_fixed(Seeing, (n_patterns, 1), pattern_of, idtype)
+        Known = T.dense_fixed(n_patterns, idtype)
+        Query = T.dense_fixed(rows, idtype)
+        Key = T.dense_fixed(cols, idtype)
+        Head = T.dense_fixed(heads)
+        KeyHead = T.dense_fixed(kv_heads)
+        Group = T.dense_fixed(group)
+        Dim = T.dense_fixed(dim)
+        Padded = T.dense_fixed(padded)
+        Side = T.dense_fixed(side)
+        Q = T.match_sparse_buffer(q, (Query, Head, Dim), dtype)
+        K = T.match_sparse_buffer(k, (Key, KeyHead, Dim), dtype)
+        V = T.match_sparse_buffer(v, (Key, KeyHead, Dim), dtype)
+        dOut = T.match_sparse_buffer(d_out, (Query, Head, Dim), dtype)
+        dK = T.match_sparse_buffer(d_k, (Key, KeyHead, Dim), dtype)
+        dV = T.match_sparse_buffer(d_v, (Key, KeyHead, Dim), dtype)
+        Peaks = T.match_sparse_buffer(peaks, (Head, Query), sums)
+        Norms = T.match_sparse_buffer(norms, (Head, Query), sums)
+        Means = T.match_sparse_buffer(means, (Head, Query), sums)
+        Counts = T.match_sparse_buffer(patterns, (Known, Side, Side), sums)
+        with T.sp_iter([KeyHead, Band], "SS", "band") as [h, c]:
+            Keys = T.alloc_buffer(owned(padded, side), operand, scope=scope)
+            Values = T.alloc_buffer(owned(padded, side), operand, scope=scope)
+            KeyTotal = T.alloc_buffer(owned(padded, side), sums, scope="local")
+            ValueTotal = T.alloc_buffer(owned(padded, side), sums, scope="local")
+            with T.sp_iter([Side, Padded], "SS", "load_own") as [j, d]:
+                Keys[owned(d, j)] = T.cast(K[c * side + j, h, d], operand)
+                Values[owned(d, j)] = T.cast(V[c * side + j, h, d], operand)
+            with T.sp_iter([Padded, Side], "SS", "start") as [d, j]:
+                KeyTotal[owned(d, j)] = 0.0
+                ValueTotal[owned(d, j)] = 0.0
+            with T.sp_iter([Seeing, Pattern, Group], "RRR", "block") as [b, pattern, g]:
+                Queries = T.alloc_buffer((side, padded), operand, scope=scope)
+                Grads = T.alloc_buffer((side, padded), operand, scope=scope)
+                Scores = T.alloc_buffer((side, side), sums, scope=scope)
+                Slopes = T.alloc_buffer((side, side), sums, scope=scope)
+                Shares = T.alloc_buffer(owned(side, side), operand, scope=scope)
+                dScores = T.alloc_buffer(owned(side, side), operand, scope=scope)
+                Mixed = T.alloc_buffer(owned(padded, side), sums, scope=settings.mixed_scope)
+                ValuesMixed = T.alloc_buffer(owned(padded, side), sums, scope=settings.mixed_scope)
+                Peak = T.alloc_buffer((side,), sums, scope=scope)
+                Norm = T.alloc_buffer((side,), sums, scope=scope)
+                Mean = T.alloc_buffer((side,), sums, scope=scope)
+                with T.sp_iter([Side, Padded], "SS", "load_other") as [i, d]:
+                    Queries[i, d] = T.cast(Q[b * side + i, h * group + g, d], operand)
+                    Grads[i, d] = T.cast(dOut[b * side + i, h * group + g, d], operand)
+                with T.sp_iter([Side], "S", "recall") as [i]:
+                    Peak[i] = Peaks[h * group + g, b * side + i]
+                    Norm[i] = Norms[h * group + g, b * side + i]
+                    Mean[i] = Means[h * group + g, b * side + i]
+                with T.sp_iter([Side, Side, Padded], "SSR", "score") as [i, j, d]:
+                    with T.init():
+                        Scores[i, j] = 0.0
+                    Scores[i, j] += T.cast(Queries[i, d], sums) * T.cast(Keys[owned(d, j)], sums)
+                with T.sp_iter([Side, Side, Padded], "SSR", "slope") as [i, j, d]:
+                    with T.init():
+                        Slopes[i, j] = 0.0
+                    Slopes[i, j] += T.cast(Grads[i, d], sums) * T.cast(Values[owned(d, j)], sums)
+                with T.sp_iter([Side, Side], "SS", "share") as [i, j]:
+                    Scores[i, j] = (
+                        Counts[pattern, i, j] * Norm[i] * below_peak(Scores[i, j] * scale, Peak[i])
+                    )
+                    Shares[owned(i, j)] = T.cast(Scores[i, j], operand)
+                    dScores[owned(i, j)] = T.cast(Scores[i, j] * (Slopes[i, j] - Mean[i]), operand)
+                with T.sp_iter([Padded, Side, Side], "SSR", "mix") as [d, j, i]:
+                    with T.init():
+                        Mixed[owned(d, j)] = 0.0
+                    Mixed[owned(d, j)] = Mixed[owned(d, j)] + times(
+                        dScores[owned(i, j)], Queries[i, d], sums
+                    )
+                with T.sp_iter([Padded, Side], "SS", "add") as [d, j]:
+                    KeyTotal[owned(d, j)] = KeyTotal[owned(d, j)] + Mixed[owned(d, j)]
+                with T.sp_iter([Padded, Side, Side], "SSR", "mix_values") as [d, j, i]:
+                    with T.init():
+                        ValuesMixed[owned(d, j)] = 0.0
+                    ValuesMixed[owned(d, j)] = ValuesMixed[owned(d, j)] + times(
+                        Shares[owned(i, j)], Grads[i, d], sums
+                    )
+                with T.sp_iter([Padded, Side], "SS", "add_values") as [d, j]:
+                    ValueTotal[owned(d, j)] = ValueTotal[owned(d, j)] + ValuesMixed[owned(d, j)]
+            with T.sp_iter([Padded, Side], "SS", "finish") as [d, j]:
+                dK[c * side + j, h, d] = T.cast(KeyTotal[owned(d, j)] * scale, dtype)
+                dV[c * side + j, h, d] = T.cast(ValueTotal[owned(d, j)], dtype)
+
+    return key_gradients

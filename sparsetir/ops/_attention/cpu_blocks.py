@@ -1,0 +1,57 @@
+"""Attention's blocks on the CPU: a core takes a band and a head, with vectors along the band."""
+
+from typing import TYPE_CHECKING
+
+from sparsetir._tvm.codegen import vector_registers
+from sparsetir.ops._attention.program import BLOCK
+from sparsetir.ops._recipes import vectorize_last
+from sparsetir.ops._tiles import cpu_lanes
+from sparsetir.schedule import Schedule
+
+if TYPE_CHECKING:
+    from sparsetir.ops._attention.kernels import Settings
+
+# Each product, and the step that takes its sums straight from the registers, if there is one.
+_PRODUCTS = {"score0": None, "slope0": None, "mix0": "add0", "mix_values0": "add_values0"}
+_IN_VECTORS = (
+    "start0",
+    "start_softmax0",
+    "load_other0",
+    "remember0",
+    "hide0",
+    "peak0",
+    "rescale0",
+    "share0",
+    "weigh0",
+)
+_VECTORS = 2
+
+
+def tile_rows() -> int:
+    """Half of the registers hold a tile's sums."""
+    return vector_registers()[0] // 2 // _VECTORS
+
+
+def blocks_on_cpu(sch: Schedule, steps: list[str], settings: "Settings") -> None:
+    width = min(_VECTORS * cpu_lanes(settings.options), BLOCK)
+    for step in steps:
+        if step in _PRODUCTS:
+            _multiply(sch, step, width)
+        elif step in _IN_VECTORS:
+            vectorize_last(sch, step)
+    sch.reorder(*reversed(sch.get_loops("finish0")[-2:]))
+    sch.parallel(sch.fuse(*sch.get_loops("band0")))
+
+
+def _multiply(sch: Schedule, step: str, width: int) -> None:
+    row, token, depth = sch.get_loops(step)[-3:]
+    band, row = sch.split(row, [None, tile_rows()])
+    strip, lane = sch.split(token, [None, width])
+    sch.reorder(band, strip, depth, row, lane)
+    output = _PRODUCTS[step] or sch.cache_write(step, 0, "local")
+    sch.reverse_compute_at(output, strip, preserve_unit_loops=True)
+    sch.unroll(row)
+    sch.vectorize(lane)
+    sch.decompose_reduction(step, depth)
+    sch.unroll(sch.get_loops(output)[-2])
+    vectorize_last(sch, output)

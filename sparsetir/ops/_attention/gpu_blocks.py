@@ -1,0 +1,142 @@
+"""Attention's blocks on a GPU: four warps take a band and a head, with tiles in shared memory."""
+
+from typing import TYPE_CHECKING, Any
+
+from sparsetir.ops._recipes import vectorize_last
+from sparsetir.ops._tiles import BLOCK_THREADS, WARP, WIDEST_LOAD_BYTES, widest_vector
+from sparsetir.runtime.arrays import numpy_dtype
+from sparsetir.schedule import Schedule, wmma
+
+if TYPE_CHECKING:
+    from sparsetir.ops._attention.kernels import Settings
+
+_WARPS = BLOCK_THREADS // WARP
+# The float32 values in one load, and so the width of a thread's tile of sums.
+_VECTOR = 4
+_THREAD_ROWS = 16
+_SCORES = ("score0", "slope0")
+_MIXES = ("mix0", "mix_values0")
+_ON_TOTALS = ("start0", "add0", "add_values0", "finish0")
+_ON_SCORES = ("hide0", "peak0", "share0", "weigh0")
+_ON_TOKENS = ("start_softmax0", "recall0", "remember0", "rescale0", "leave0")
+
+
+def blocks_on_gpu(sch: Schedule, steps: list[str], settings: "Settings") -> None:
+    on_cores = settings.on_tensor_cores
+    for step in ("load_own0", "load_other0", *(("share0", *_SCORES, *_MIXES) if on_cores else ())):
+        if step in steps:
+            _pad_rows(sch, step)
+    vector = widest_vector(settings.head_dim, settings.options.dtype)
+    for step in steps:
+        loops = sch.get_loops(step)
+        if step in (*_SCORES, *_MIXES) and on_cores:
+            _multiply_on_cores(sch, step, settings.options.dtype)
+        elif step in (*_SCORES, *_MIXES):
+            _multiply_in_registers(sch, step)
+        elif step in _ON_TOTALS and on_cores:
+            channel, token = loops[-2:]
+            sch.reorder(token, channel)
+            _over_threads(sch, token, channel, _VECTOR)
+        elif step in _ON_TOTALS:
+            row, column = _thread_tiles(sch, *loops[-2:])[1:]
+            sch.unroll(row)
+            sch.unroll(column)
+        elif step in _ON_SCORES:
+            warp, row = sch.split(loops[-2], [_WARPS, None])
+            sch.reorder(loops[-1], warp, row)
+            _bind(sch, warp, loops[-1])
+            sch.unroll(row)
+        elif step in _ON_TOKENS:
+            sch.bind(loops[-1], "threadIdx.x")
+        elif step in ("load_own0", "load_other0"):
+            is_transposed = step == "load_own0" and not on_cores
+            _over_threads(sch, *loops[-2:], 1 if is_transposed else vector)
+        elif step == "mean0":
+            _bind(
+                sch, sch.split(loops[-2], [_WARPS, None])[0], sch.split(loops[-1], [None, WARP])[1]
+            )
+    # A band of global tokens is long, and so all its heads should start together.
+    head, band = sch.get_loops("band0")
+    sch.reorder(band, head)
+    sch.bind(sch.fuse(band, head), "blockIdx.x")
+
+
+def _bind(sch: Schedule, warp: Any, lane: Any) -> None:
+    sch.bind(warp, "threadIdx.y")
+    sch.bind(lane, "threadIdx.x")
+
+
+def _pad_rows(sch: Schedule, step: str) -> None:
+    """One load's worth of padding moves each row of a shared tile to other banks."""
+    for index, region in enumerate(sch.get(step).writes):
+        if step != "share0" or region.source.name != "Scores":
+            padding = WIDEST_LOAD_BYTES // numpy_dtype(str(region.source.ty.dtype)).itemsize
+            sch.storage_align(step, index, -2, 2 * padding, padding)
+
+
+def _over_threads(sch: Schedule, rows: Any, columns: Any, vector: int) -> None:
+    run, inner = sch.split(columns, [None, vector])
+    turn, warp, lane = sch.split(sch.fuse(rows, run), [None, _WARPS, WARP])
+    _bind(sch, warp, lane)
+    sch.unroll(turn)
+    sch.vectorize(inner)
+
+
+def _thread_tiles(sch: Schedule, rows: Any, columns: Any) -> tuple[Any, Any, Any]:
+    """Gives each thread a tile. Returns the loop over the lanes, and the two within a tile."""
+    warp, down, row = sch.split(rows, [_WARPS, _THREAD_ROWS // _WARPS, None])
+    across, column = sch.split(columns, [None, _VECTOR])
+    sch.reorder(down, across, row, column)
+    lane = sch.fuse(down, across)
+    _bind(sch, warp, lane)
+    return lane, row, column
+
+
+def _operands(sch: Schedule, step: str) -> list[str]:
+    return [region.source.name for region in sch.get(step).reads]
+
+
+def _multiply_in_registers(sch: Schedule, step: str) -> None:
+    rows, columns, depth = sch.get_loops(step)[-3:]
+    operands = _operands(sch, step)
+    lane, row, column = _thread_tiles(sch, rows, columns)
+    stage, depth = sch.split(depth, [None, _VECTOR])
+    sch.reorder(stage, depth, row, column)
+    copies = []
+    if step in _SCORES:
+        copies.append(sch.cache_write(step, 0, "local"))
+        sch.reverse_compute_at(copies[0], lane, preserve_unit_loops=True)
+    for operand in operands:
+        copies.append(sch.cache_read(step, operand, "local"))
+        sch.compute_at(copies[-1], stage, preserve_unit_loops=True)
+    for copy in copies:
+        sch.unroll(sch.get_loops(copy)[-2])
+        vectorize_last(sch, copy)
+    for loop in (depth, row, column):
+        sch.unroll(loop)
+    sch.decompose_reduction(step, stage)
+
+
+def _multiply_on_cores(sch: Schedule, step: str, dtype: str) -> None:
+    """Each warp takes a quarter of the result."""
+    cores, (left, right) = wmma(dtype=dtype), _operands(sch, step)
+    rows, columns, depth = sch.get_loops(step)[-3:]
+    if step in _MIXES:
+        rows, columns = columns, rows
+    down, row = sch.split(rows, [None, cores.m])
+    half, across, column = sch.split(columns, [2, None, cores.n])
+    stage, depth = sch.split(depth, [None, cores.k])
+    sch.reorder(down, half, across, stage, row, column, depth)
+    sch.bind(sch.fuse(down, half), "threadIdx.y")
+    load_right = cores.load_b if step in _MIXES else cores.load_b_transposed
+    loads = [
+        (sch.cache_read(step, left, "wmma.matrix_a"), cores.load_a),
+        (sch.cache_read(step, right, "wmma.matrix_b"), load_right),
+    ]
+    store = sch.write_at(across, step, 0, "wmma.accumulator")
+    for copy, _ in loads:
+        sch.compute_at(copy, stage)
+    fill = sch.decompose_reduction(step, stage)
+    for copy, intrinsic in [*loads, (store, cores.store), (fill, cores.fill)]:
+        sch.tensorize(sch.get_loops(copy)[-2], intrinsic)
+    sch.tensorize(row, cores.mma if step in _MIXES else cores.mma_transposed)
