@@ -1,7 +1,7 @@
 """Pooling over the occupied sites of a grid."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -10,12 +10,14 @@ from tvm import IRModule
 from tvm.tirx import PrimFunc
 
 from sparsetir.errors import InputError
-from sparsetir.formats._entries import from_coordinates, index_type
+from sparsetir.formats._entries import from_coordinates, grouped, index_type
 from sparsetir.ops._conv import SparseConv, inverse_of
 from sparsetir.ops._conv.geometry import coordinates, geometry_of
 from sparsetir.ops._conv.neighbours import neighbour_map
+from sparsetir.ops._gms.tiles import used
 from sparsetir.ops._options import Options, choice, count, dtype_name, width_of
-from sparsetir.ops._plan import Common, Plan, renamed
+from sparsetir.ops._plan import Common, Plan, built, renamed
+from sparsetir.ops._pool_gradients import avg_gradient, max_gradient
 from sparsetir.ops._spmm import csr, program
 from sparsetir.runtime import Kernel
 from sparsetir.runtime.arrays import frozen
@@ -51,6 +53,7 @@ class SparsePool(Plan):
     """
 
     operator = "sparse_pool"
+    _inputs = ("X",)
 
     def __init__(
         self,
@@ -70,6 +73,7 @@ class SparsePool(Plan):
         self.neighbour_map, self._geometry = neighbour_map(sites, geometry, None), geometry
         self.coords, self.out_coords = self.neighbour_map.coords, self.neighbour_map.out_coords
         self.spatial_shape, self.out_shape = geometry.shape, geometry.out_shape
+        self._out_rows = len(self.out_coords)
         idtype = index_type(len(self.coords) * geometry.volume)
         self._settings = Settings(self.channels, self.mode, self._options, idtype)
         self._define("pool", scheduled, self._settings)
@@ -94,6 +98,32 @@ class SparsePool(Plan):
     ) -> SparseConv:
         """The transposed convolution that leads from this pooling's sites back to its input's."""
         return inverse_of(self, c_in, c_out, groups, activation, options)
+
+    def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
+        return [((self._out_rows, self.channels), self.dtype)]
+
+    def _backward(
+        self, grad: Any, inputs: Sequence[Any], kept: Sequence[Any], needs: Sequence[bool]
+    ) -> list[Any]:
+        if not needs[0]:
+            return [None]
+        out = self._empty((len(self.coords), self.channels), grad, "the gradient")
+        self._gradient(DY=grad, DX=out, **({"X": inputs[0]} if self.mode == "max" else {}))
+        return [out]
+
+    @functools.cached_property
+    def _gradient(self) -> Kernel:
+        """Each site gathers from its windows, so nothing is atomic."""
+        structure, idtype = self._structure, self._settings.idtype
+        starts, order = grouped(structure["indices"], structure["cols"], idtype)
+        windows = np.arange(structure["rows"]).repeat(np.diff(structure["indptr"]))
+        transposed = {
+            "window_starts": frozen(starts),
+            "windows": frozen(windows if order is None else windows[order], idtype),
+        }
+        recipe = max_gradient if self.mode == "max" else avg_gradient
+        kernel = built(recipe, (self.channels, self._options, idtype), self.target, self._arch)
+        return kernel.bind(**used(structure | transposed, kernel))
 
     def _windows(self) -> dict[str, Any]:
         inputs, outputs, _ = self.neighbour_map.pairs()

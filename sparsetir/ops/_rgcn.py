@@ -1,7 +1,7 @@
 """Relational graph convolution."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -9,12 +9,15 @@ import numpy as np
 
 from sparsetir.errors import InputError
 from sparsetir.formats._entries import ids, index_type, require_below
+from sparsetir.ops._gms.edge_gradients import EdgeGradients
+from sparsetir.ops._gms.gradients import packed, without_bias
 from sparsetir.ops._gms.schedules import scheduled
 from sparsetir.ops._gms.settings import Settings
-from sparsetir.ops._gms.tiles import edge_tiles, used
+from sparsetir.ops._gms.tiles import edge_tiles
+from sparsetir.ops._gms.weight_gradient.stages import STAGE_ROWS
 from sparsetir.ops._options import count, dtype_name
 from sparsetir.ops._plan import Common, Plan, renamed, require_shape
-from sparsetir.runtime import Kernel, arrays
+from sparsetir.runtime import Kernel
 from sparsetir.runtime.views import view_of
 
 # A tile with one real row is the most that padding can cost.
@@ -25,6 +28,7 @@ class RGCN(Plan):
     """``Y[dst] += value * X[src] @ W[rel]``, over edges in any order."""
 
     operator = "rgcn"
+    _inputs, _optional_inputs = ("X", "W", "values"), 1
 
     def __init__(
         self,
@@ -49,14 +53,16 @@ class RGCN(Plan):
             if array.size != self.num_edges:
                 raise InputError(f"src has {self.num_edges} edges, but {name} has {array.size}")
             require_below(array, self.num_rels if name == "rel" else self.num_nodes, name)
-        idtype = index_type(2 * self.num_nodes, self.num_edges * _MOST_SLOTS_PER_EDGE)
+        slots = self.num_edges * _MOST_SLOTS_PER_EDGE + self.num_rels * STAGE_ROWS
+        idtype = index_type(2 * self.num_nodes, slots)
         self._settings = Settings(self.c_in, self.c_out, self._options, idtype, is_ragged=True)
         self._define("rgcn", scheduled, self._settings)
         self._define("rgcn_with_values", scheduled, replace(self._settings, is_weighted=True))
         self._ready("rgcn")
         if not self._is_trial:
             src, dst, rel = edges.values()
-            self._tiles = edge_tiles(src, dst, rel, self.num_nodes, self.num_rels, self._settings)
+            sizes = (self.num_nodes, self.num_nodes, self.num_rels)
+            self._tiles = edge_tiles(src, dst, rel, *sizes, self._settings)
 
     def __call__(
         self, X: Any, W: Any, values: Any = None, out: Any = None, workspace: Any = None
@@ -76,9 +82,27 @@ class RGCN(Plan):
             raise renamed(error, Y="out", Values="values") from None
         return out
 
+    def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
+        return [((self.num_nodes, self.c_out), self.dtype)]
+
+    def _backward(
+        self, grad: Any, inputs: Sequence[Any], kept: Sequence[Any], needs: Sequence[bool]
+    ) -> list[Any]:
+        (X, W, values), grad, of = (*inputs, None)[:3], packed(grad), self._gradients
+        rules = (
+            lambda: of.features(grad, W, values),
+            lambda: of.weights(grad, X, values),
+            lambda: of.values(grad, X, W),
+        )
+        return [rule() if need else None for rule, need in zip(rules, needs, strict=False)]
+
+    @functools.cached_property
+    def _gradients(self) -> EdgeGradients:
+        sizes = (self.num_nodes, self.num_rels)
+        return EdgeGradients(*self._edges(), *sizes, self._settings, self.target, self._arch)
+
     def _bound(self, kernel: Kernel) -> Kernel:
-        zeros = arrays.frozen(np.zeros(self.c_out), self.dtype)
-        return kernel.bind(Bias=zeros, **used(self._tiles, kernel))
+        return without_bias(kernel, self._tiles, self._settings)
 
     @functools.cached_property
     def _plain(self) -> Kernel:

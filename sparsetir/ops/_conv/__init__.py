@@ -1,7 +1,8 @@
 """Convolution over the occupied sites of a grid."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
@@ -12,12 +13,14 @@ from sparsetir.formats._entries import index_type
 from sparsetir.ops._activations import activation_of
 from sparsetir.ops._conv import pointwise, program
 from sparsetir.ops._conv.geometry import coordinates, geometry_of
+from sparsetir.ops._conv.gradients import ConvGradients
 from sparsetir.ops._conv.neighbours import neighbour_map
+from sparsetir.ops._gms.gradients import packed
 from sparsetir.ops._gms.schedules import scheduled
 from sparsetir.ops._gms.settings import Settings
 from sparsetir.ops._gms.tiles import used
 from sparsetir.ops._options import count, dtype_name
-from sparsetir.ops._plan import Common, Plan, renamed, require_shape
+from sparsetir.ops._plan import Common, Plan, built, renamed, require_shape
 from sparsetir.runtime import Kernel, arrays
 from sparsetir.runtime.views import view_of
 
@@ -30,6 +33,7 @@ class SparseConv(Plan):
     """
 
     operator = "sparse_conv"
+    _inputs, _optional_inputs = ("X", "W", "bias"), 1
 
     def __init__(
         self,
@@ -86,14 +90,18 @@ class SparseConv(Plan):
 
         first, second = (self.c_in, self.c_out) if transposed else (self.c_out, self.c_in)
         self.weight_shape = (first, second // self.groups, *geometry.kernel)
-        idtype = index_type(len(self.coords), 2 * (len(self.out_coords) + 64) * geometry.volume)
+        most_sites = max(len(self.coords), len(self.out_coords))
+        idtype = index_type(2 * (most_sites + 64) * geometry.volume)
         weights = "ior" if transposed else "oir"
         self._settings = Settings(
             self.c_in, self.c_out, self._options, idtype, weights, self.groups, activation=fused
         )
+        self._kept = () if fused is None else (1,) if fused.needs_input else (0,)
+        self._out_rows = len(self.out_coords)
         self._is_direct = keeps_sites and geometry.volume == 1 and self.groups == 1
         self._define("conv", pointwise.scheduled if self._is_direct else scheduled, self._settings)
         self._ready("conv")
+        self._unbiased: dict[Kernel, Kernel] = {}
         self._structure = {"n_out": len(self.coords)}
         if not (self._is_direct or self._is_trial):
             self._structure = self.neighbour_map._tiled(self._settings)
@@ -109,15 +117,18 @@ class SparseConv(Plan):
         """``X`` has a row for each site, and ``W`` has torch's layout, ``weight_shape``."""
         if workspace is not None:
             return self._within(workspace, X, W, bias, out)
+        return self._run(self._with_structure, X, W, bias, out)
+
+    def _run(self, kernel: Kernel, X: Any, W: Any, bias: Any = None, out: Any = None) -> Any:
         require_shape(W, self.weight_shape, "W")
         taps = (W if hasattr(W, "reshape") else view_of(W, "W").array).reshape(*W.shape[:2], -1)
         if out is None:
             out = self._empty((len(self.out_coords), self.c_out), X, "X")
         try:
             if bias is None:
-                self._without_bias(X=X, W=taps, Y=out)
+                self._without_bias(kernel)(X=X, W=taps, Y=out)
             else:
-                self._with_structure(X=X, W=taps, Y=out, Bias=bias)
+                kernel(X=X, W=taps, Y=out, Bias=bias)
         except InputError as error:
             raise renamed(error, Y="out", Bias="bias") from None
         return out
@@ -136,8 +147,41 @@ class SparseConv(Plan):
         return self._bound(self._kernel("conv"))
 
     @functools.cached_property
-    def _without_bias(self) -> Kernel:
-        return self._with_structure.bind(Bias=arrays.frozen(np.zeros(self.c_out), self.dtype))
+    def _without_activation(self) -> Kernel:
+        recipe, linear = self._recipes["conv"][0], replace(self._settings, activation=None)
+        return self._bound(built(recipe, (linear,), self.target, self._arch))
+
+    def _without_bias(self, kernel: Kernel) -> Kernel:
+        if kernel not in self._unbiased:
+            zeros = arrays.frozen(np.zeros(self.c_out), self.dtype)
+            self._unbiased[kernel] = kernel.bind(Bias=zeros)
+        return self._unbiased[kernel]
+
+    def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
+        return [((self._out_rows, self.c_out), self.dtype)] * (2 if 1 in self._kept else 1)
+
+    def _forward(self, *inputs: Any) -> list[Any]:
+        if 1 not in self._kept:
+            return [self(*inputs)]
+        linear = self._run(self._without_activation, *inputs)
+        return [self._gradients.activated(linear), linear]
+
+    def _backward(
+        self, grad: Any, inputs: Sequence[Any], kept: Sequence[Any], needs: Sequence[bool]
+    ) -> list[Any]:
+        X, W, of = inputs[0], inputs[1], self._gradients
+        grad = of.activation(grad, kept[0]) if kept else packed(grad)
+        rules = (
+            lambda: of.features(grad, W),
+            lambda: of.weights(grad, X, self.weight_shape),
+            lambda: of.bias(grad),
+        )
+        return [rule() if need else None for rule, need in zip(rules, needs, strict=False)]
+
+    @functools.cached_property
+    def _gradients(self) -> ConvGradients:
+        where = (self.target, self._arch)
+        return ConvGradients(self.neighbour_map, self._settings, self._is_direct, *where)
 
     def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
         return self._bound(kernel("conv")).workspace_size

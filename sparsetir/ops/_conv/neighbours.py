@@ -1,5 +1,6 @@
 """Neighbour maps: for each output site and tap, the input site there."""
 
+import functools
 import threading
 import weakref
 import zlib
@@ -13,6 +14,7 @@ from sparsetir.ops._conv import program
 from sparsetir.ops._conv.geometry import Geometry, checked_sites, is_sorted, steps_of, weighted_sum
 from sparsetir.ops._gms.settings import Settings
 from sparsetir.ops._gms.tiles import span_for
+from sparsetir.ops._gms.weight_gradient.stages import pair_stages
 from sparsetir.ops._plan import built
 from sparsetir.ops._recipes import lowered
 from sparsetir.runtime.arrays import freeze, frozen, unfrozen
@@ -30,12 +32,14 @@ class NeighbourMap:
     def __init__(self, coords: np.ndarray, out_coords: np.ndarray, geometry: Geometry) -> None:
         self.coords, self.out_coords, self._geometry = coords, out_coords, geometry
         self._tiles: dict[tuple[int, int, str], dict[str, Any]] = {}
+        self._stages: dict[str, dict[str, Any]] = {}
 
     def pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The input site, the output site and the tap of each pair."""
         span = max(len(self.out_coords), 1)
         counts, pairs, in_order, out_order = self._search(span)
-        found = pairs[np.arange(span) < counts[..., None]]
+        lists = zip(pairs.reshape(-1, span, 2), counts.reshape(-1), strict=True)
+        found = np.concatenate([np.empty((0, 2), np.int32), *(own[:count] for own, count in lists)])
         taps = np.arange(counts.size).repeat(counts.reshape(-1))
         return in_order[found[:, 1]], out_order[found[:, 0]], taps
 
@@ -46,6 +50,27 @@ class NeighbourMap:
         if key not in self._tiles:
             self._tiles[key] = self._arranged(*key)
         return self._tiles[key]
+
+    def _tiled_in_reverse(self, settings: Settings) -> dict[str, Any]:
+        """The structure that leads from the outputs to the inputs."""
+        geometry, offsets = self._geometry, self._geometry.offsets()
+        is_in_place = self.out_coords is self.coords and set(geometry.stride) == {1}
+        if not (is_in_place and np.array_equal(offsets, -offsets[::-1])):
+            return self._reversed._tiled(settings)
+        # In a centred window, each pair comes back through the opposite tap.
+        tiles = self._tiled(settings)
+        return tiles | {"relations": frozen(geometry.volume - 1 - tiles["relations"])}
+
+    @functools.cached_property
+    def _reversed(self) -> "NeighbourMap":
+        return NeighbourMap(self.out_coords, self.coords, self._geometry.reversed())
+
+    def _staged(self, idtype: str) -> dict[str, Any]:
+        """The pairs as the weight gradient takes them."""
+        if idtype not in self._stages:
+            sizes = (len(self.coords), len(self.out_coords))
+            self._stages[idtype] = pair_stages(*self.pairs(), *sizes, idtype)
+        return self._stages[idtype]
 
     def _arranged(self, span: int, height: int, idtype: str) -> dict[str, Any]:
         counts, pairs, in_order, out_order = self._search(span)

@@ -29,17 +29,11 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
     operand, scope = dtype if on_cores else sums, "shared" if options.on_gpu else "local"
     tile_scope = "shared" if on_cores else "local"
     gathered = strips * width if is_depthwise else depth * blocks
-    per_group = (c_in // settings.groups, c_out // settings.groups)
-    stored = (c_in, per_group[1]) if settings.weights == "ior" else (per_group[0], c_out)
-
-    def in_order(relation: Any, inward: Any, outward: Any) -> tuple[Any, ...]:
-        return tuple({"r": relation, "i": inward, "o": outward}[key] for key in settings.weights)
+    stored, in_order = settings.stored, settings.in_order
 
     def weight(W: Any, r: Expr, b: Expr, k: Expr, o: Expr) -> Expr:
         """What lies past a block's channels is never used, or meets a gathered 0."""
-        if settings.weights != "ior":
-            return W[in_order(r, k, b * outputs + o)]
-        return W[o, 0, r] if is_depthwise else W[b * per_group[0] + k, o, r]
+        return W[settings.weight_at(r, b, k, o)]
 
     def place(Order: Any, row: Expr) -> Expr:
         return row if is_ragged else Order[row]

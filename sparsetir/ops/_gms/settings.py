@@ -1,6 +1,7 @@
 """What a gather-matmul-scatter kernel depends on, and the tile sizes that follow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tvm.tirx import PrimFunc
 
@@ -88,6 +89,29 @@ class Settings:
     @property
     def strips(self) -> int:
         return -(-self.outputs // self.width)
+
+    @property
+    def stored(self) -> tuple[int, int]:
+        """The input and the output channels of ``W``. Its first dimension spans all groups."""
+        if self.weights == "ior":
+            return self.c_in, self.c_out // self.groups
+        return self.c_in // self.groups, self.c_out
+
+    def in_order(self, relation: Any, inward: Any, outward: Any) -> tuple[Any, ...]:
+        return tuple({"r": relation, "i": inward, "o": outward}[key] for key in self.weights)
+
+    def weight_at(self, r: Any, block: Any, inward: Any, outward: Any) -> tuple[Any, ...]:
+        """The place in ``W`` of two channels that are counted within a block."""
+        if self.weights != "ior":
+            return self.in_order(r, inward, block * self.outputs + outward)
+        if self.is_depthwise:
+            return outward, 0, r
+        return block * (self.c_in // self.groups) + inward, outward, r
+
+    def transposed(self) -> "Settings":
+        """For the kernel that takes the same weights from ``dY`` to ``dX``."""
+        weights = self.weights.translate(str.maketrans("io", "oi"))
+        return replace(self, c_in=self.c_out, c_out=self.c_in, weights=weights, activation=None)
 
     def program(self) -> PrimFunc:
         from sparsetir.ops._gms.program import gather_matmul_scatter

@@ -11,7 +11,7 @@ from sparsetir.ops._gms.settings import Settings
 from sparsetir.runtime.arrays import frozen
 
 # Rows are cut at this many sources where atomics can join the pieces.
-_LONGEST_ROW = 32
+LONGEST_ROW = 32
 _GPU_SPAN, _CPU_SPAN = 128, 2048
 _LEAST_PARTS_PER_CORE = 4
 # Each relation pads its last tile in each part, so a part should give it this many.
@@ -33,24 +33,25 @@ def edge_tiles(
     src: np.ndarray,
     dst: np.ndarray,
     rel: np.ndarray,
-    nodes: int,
+    n_in: int,
+    n_out: int,
     relations: int,
     settings: Settings,
 ) -> dict[str, Any]:
     """The kernel's structure. The edges of one relation into one node make one row."""
     idtype, height = settings.idtype, settings.height
-    span = span_for(nodes, src.size / relations / 2, settings)
-    parts = -(-nodes // span)
+    span = span_for(n_out, src.size / relations / 2, settings)
+    parts = -(-n_out // span)
     part, row = np.divmod(dst.astype(np.int64), span)
     keys = (part * relations + rel.astype(np.int64)) * span + row
     edges = np.argsort(keys, kind="stable").astype(idtype)
     keys = keys[edges]
-    rows = _runs_of(keys, idtype)
+    rows = runs_of(keys, idtype)
     if settings.is_atomic:
-        rows = rows.cut(_LONGEST_ROW)
+        rows = rows.cut(LONGEST_ROW)
     # As in ELL3D, a tile takes rows of like length: warps get even work, and branches a pattern.
-    rows = rows.where(np.lexsort((np.minimum(rows.lengths, _LONGEST_ROW), rows.rows // span)))
-    tiles = _runs_of(rows.rows // span, idtype).cut(height)
+    rows = rows.where(np.lexsort((np.minimum(rows.lengths, LONGEST_ROW), rows.rows // span)))
+    tiles = runs_of(rows.rows // span, idtype).cut(height)
     members = tiles.padded(height)
     slots = replace(
         rows.where(np.maximum(members, 0).ravel()), lengths=taken(rows.lengths, members).ravel()
@@ -65,12 +66,12 @@ def edge_tiles(
         "sources": taken(src, edges),
         "edges": edges,
     }
-    sizes = {"n_in": nodes, "n_out": nodes, "n_relations": relations, "n_tiles": len(tiles)}
+    sizes = {"n_in": n_in, "n_out": n_out, "n_relations": relations, "n_tiles": len(tiles)}
     sizes |= {"n_sources": src.size, "n_parts": parts, "span": span}
     return {name: frozen(array, idtype) for name, array in arrays.items()} | sizes
 
 
-def _runs_of(keys: np.ndarray, idtype: str) -> Runs:
+def runs_of(keys: np.ndarray, idtype: str) -> Runs:
     starts = np.flatnonzero(np.diff(keys, prepend=-1))
     return Runs(
         keys[starts], starts.astype(idtype), np.diff(starts, append=keys.size).astype(idtype)
