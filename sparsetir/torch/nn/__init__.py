@@ -1,3 +1,5 @@
 """Layers for graphs, point clouds, pruned weights and sparse attention."""
 
-__all__: list[str] = []
+from sparsetir.torch.nn._attention import SparseMultiheadAttention
+
+__all__ = ["SparseMultiheadAttention"]
