@@ -64,12 +64,15 @@ class SparsePool(Plan):
         mode: str = "max",
         stride: Any = None,
         padding: Any = 0,
+        *,
+        dilation: Any = 1,
         **options: Unpack[Common],
     ) -> None:
         super().__init__(**options)
         self.channels, self.mode = count(channels, "channels"), choice(mode, [*_REDUCERS], "mode")
         sites, stride = coordinates(coords), kernel_size if stride is None else stride
-        geometry = geometry_of(spatial_shape, sites.shape[1] - 1, kernel_size, stride, padding, 1)
+        window = (kernel_size, stride, padding, dilation)
+        geometry = geometry_of(spatial_shape, sites.shape[1] - 1, *window)
         self.neighbour_map, self._geometry = neighbour_map(sites, geometry, None), geometry
         self.coords, self.out_coords = self.neighbour_map.coords, self.neighbour_map.out_coords
         self.spatial_shape, self.out_shape = geometry.shape, geometry.out_shape
@@ -148,6 +151,7 @@ class SparsePool(Plan):
             "mode": self.mode,
             "stride": self._geometry.stride,
             "padding": self._geometry.padding,
+            "dilation": self._geometry.dilation,
         }
 
 

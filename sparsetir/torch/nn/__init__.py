@@ -1,5 +1,53 @@
 """Layers for graphs, point clouds, pruned weights and sparse attention."""
 
 from sparsetir.torch.nn._attention import SparseMultiheadAttention
+from sparsetir.torch.nn._conv_layers import (
+    SparseConv1d,
+    SparseConv2d,
+    SparseConv3d,
+    SparseConvTranspose1d,
+    SparseConvTranspose2d,
+    SparseConvTranspose3d,
+    SparseInverseConv1d,
+    SparseInverseConv2d,
+    SparseInverseConv3d,
+    SubMConv1d,
+    SubMConv2d,
+    SubMConv3d,
+)
+from sparsetir.torch.nn._pool_layers import (
+    SparseAvgPool1d,
+    SparseAvgPool2d,
+    SparseAvgPool3d,
+    SparseMaxPool1d,
+    SparseMaxPool2d,
+    SparseMaxPool3d,
+)
+from sparsetir.torch.nn._sparse_modules import SparseModule, SparseSequential, ToDense
+from sparsetir.torch.nn._sparse_tensor import SparseConvTensor
 
-__all__ = ["SparseMultiheadAttention"]
+__all__ = [
+    "SparseAvgPool1d",
+    "SparseAvgPool2d",
+    "SparseAvgPool3d",
+    "SparseConv1d",
+    "SparseConv2d",
+    "SparseConv3d",
+    "SparseConvTensor",
+    "SparseConvTranspose1d",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseInverseConv1d",
+    "SparseInverseConv2d",
+    "SparseInverseConv3d",
+    "SparseMaxPool1d",
+    "SparseMaxPool2d",
+    "SparseMaxPool3d",
+    "SparseModule",
+    "SparseMultiheadAttention",
+    "SparseSequential",
+    "SubMConv1d",
+    "SubMConv2d",
+    "SubMConv3d",
+    "ToDense",
+]

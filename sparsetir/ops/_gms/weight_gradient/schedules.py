@@ -6,10 +6,10 @@ from sparsetir.ops._gms.settings import Settings
 from sparsetir.ops._gms.weight_gradient.patches import sides_of
 from sparsetir.ops._gms.weight_gradient.program import weight_gradient
 from sparsetir.ops._recipes import lowered, vectorize_last
-from sparsetir.ops._tiles import cpu_tile, widest_vector
+from sparsetir.ops._tiles import BLOCK_THREADS, cpu_tile, widest_vector
 from sparsetir.schedule import Schedule
 
-_UNROLLED_ROWS = 8
+_UNROLLED_ROWS, _UNROLLED_CHUNKS = 8, 16
 
 
 def scheduled(settings: Settings) -> PrimFunc:
@@ -75,3 +75,17 @@ def _on_gpu(sch: Schedule, settings: Settings) -> None:
         sch.bind(rows, "threadIdx.y")
         sch.bind(columns, "threadIdx.x")
     sch.bind(sch.fuse(*sch.get_loops("chunk0")), "blockIdx.x")
+    _join_on_gpu(sch)
+
+
+def _join_on_gpu(sch: Schedule) -> None:
+    """A thread to each weight. It has many loads in flight, as a relation may have all chunks."""
+    member, column = sch.get_loops("join1")
+    sch.reorder(column, member)
+    sch.lift_loop(column)
+    total = sch.cache_write("join0", 0, "local")
+    sch.reverse_compute_at(total, column, preserve_unit_loops=True)
+    sch.unroll(sch.split(member, [None, _UNROLLED_CHUNKS])[1])
+    block, thread = sch.split(sch.fuse(*sch.get_loops("join0")), [None, BLOCK_THREADS])
+    sch.bind(block, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
