@@ -53,6 +53,26 @@ class Entries:
     def in_row_order(self, values: np.ndarray) -> np.ndarray:
         return values if self.order is None else values[self.order]
 
+    def in_given_order(self, in_row_order: np.ndarray) -> np.ndarray:
+        if self.order is None:
+            return in_row_order
+        values = np.empty_like(in_row_order)
+        values[self.order] = in_row_order
+        return values
+
+    def places(self) -> np.ndarray:
+        """``order``, as an array even if it changes nothing."""
+        return np.arange(self.nnz, dtype=self.idtype) if self.order is None else self.order
+
+    def transposed(self, in_blocks: bool = False) -> "Entries":
+        """Its ``order`` still refers to the user's matrix."""
+        indptr, by_column = grouped(self.indices, self.shape[1], self.idtype)
+        rows, order = self.rows(), self.order
+        if by_column is not None:
+            rows, order = rows[by_column], frozen(by_column if order is None else order[by_column])
+        block = self.block[::-1] if self.block and in_blocks else None
+        return Entries(self.shape[::-1], frozen(indptr), frozen(rows), order, block)
+
 
 def entries_of(matrix: Any, label: str = "A") -> tuple[Entries, np.ndarray]:
     """The structure of a SciPy or torch sparse matrix, and its values in its own order."""

@@ -84,11 +84,7 @@ class Format:
         return self._holding(self._entries.in_row_order(view.on_host()))
 
     def _given_values(self) -> np.ndarray:
-        if self._entries.order is None:
-            return self._values
-        values = np.empty_like(self._values)
-        values[self._entries.order] = self._values
-        return values
+        return self._entries.in_given_order(self._values)
 
     def _holding(self, in_row_order: np.ndarray) -> Self:
         other = copy.copy(self)

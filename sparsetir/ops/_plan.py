@@ -13,7 +13,7 @@ from tvm.tirx import PrimFunc
 from sparsetir.backend import build, target_name
 from sparsetir.errors import InputError
 from sparsetir.ops import _spec
-from sparsetir.ops._options import options_of
+from sparsetir.ops._options import count, options_of
 from sparsetir.runtime import Kernel, arrays, workspace
 from sparsetir.runtime.views import view_of
 
@@ -30,6 +30,7 @@ class Common(TypedDict, total=False):
     tune: bool
     kernels: Mapping[str, Any] | None
     arch: str | None
+    config: Mapping[str, int] | None
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Plan(abc.ABC):
         tune: bool = False,
         kernels: Mapping[str, Any] | None = None,
         arch: str | None = None,
+        config: Mapping[str, int] | None = None,
     ) -> None:
         if tune:
             raise InputError("this release has no autotuner, so tune must be False")
@@ -85,6 +87,7 @@ class Plan(abc.ABC):
         self.dtype, self.target = self._options.dtype, target_name(target)
         self.deterministic, self._arch = self._options.deterministic, arch
         self._replacements = dict(kernels or {})
+        self.config, self._settings_read = dict(config or {}), set[str]()
         self._recipes: dict[str, tuple[Recipe, tuple[Any, ...]]] = {}
         self._kernels: dict[str, Kernel] = {}
 
@@ -114,8 +117,14 @@ class Plan(abc.ABC):
     @property
     def spec(self) -> dict[str, Any]:
         """The plan as JSON-able data, structure included, for ``from_spec``."""
+        chosen = {"config": self.config} if self.config else {}
+        return _spec.encode(self.operator, {**self._arguments(), **self._common, **chosen})
+
+    @property
+    def _common(self) -> dict[str, Any]:
+        """The keywords of a plan that works with this one."""
         common = {"dtype": self.dtype, "target": self.target, "deterministic": self.deterministic}
-        return _spec.encode(self.operator, {**self._arguments(), **common, "arch": self._arch})
+        return {**common, "arch": self._arch}
 
     @functools.cached_property
     def workspace_size(self) -> int:
@@ -144,11 +153,19 @@ class Plan(abc.ABC):
         """A new array for each input that ``needs`` a gradient, and None for the others."""
         raise NotImplementedError
 
+    def _setting(self, name: str, default: int, least: int = 0) -> int:
+        """A choice that changes only the speed, which ``config`` may make."""
+        self._settings_read.add(name)
+        return count(self.config.get(name, default), f"config[{name!r}]", least)
+
     def _define(self, role: str, recipe: Recipe, *settings: Any) -> None:
         self._recipes[role] = (recipe, settings)
 
     def _ready(self, main: str) -> None:
         """Builds the main kernel now, and any other when a call first needs it."""
+        if unknown := self.config.keys() - self._settings_read:
+            known = ", ".join(sorted(self._settings_read)) or "nothing"
+            raise InputError(f"config may set {known} here, not {unknown.pop()!r}")
         for role, given in self._replacements.items():
             if role not in self._recipes:
                 raise InputError(f"kernels may replace {', '.join(self._recipes)}, not {role!r}")

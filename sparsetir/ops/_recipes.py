@@ -53,11 +53,12 @@ def copy_by_warp(sch: Schedule, block: Any, vector: int) -> None:
     sch.vectorize(inner)
 
 
-def read_in_vectors(sch: Schedule, block: Any, buffer: str, loop: Any) -> None:
+def read_in_vectors(sch: Schedule, block: Any, buffer: str, loop: Any) -> Any:
     """Each step of ``loop`` starts by loading its elements of ``buffer`` all at once."""
     copy = sch.cache_read(block, buffer, "local")
     sch.compute_at(copy, loop, preserve_unit_loops=True)
     vectorize_last(sch, copy)
+    return copy
 
 
 def divisor(count: int, most: int) -> int:

@@ -67,6 +67,8 @@ def _decoded(value: Any) -> Any:
         return value
     if "float" in value:
         return float(value["float"])
+    if not value.keys() & {"base64", "matrix"}:
+        return dict(value)
     if "base64" in value:
         data = base64.b64decode(value["base64"], validate=True)
         return np.frombuffer(data, numpy_dtype(value["dtype"])).reshape(value["shape"])
@@ -89,6 +91,8 @@ def from_spec(spec: Mapping[str, Any], **changes: Any) -> Any:
         arguments = {name: _decoded(value) for name, value in spec["arguments"].items()}
         if "target" in changes:
             arguments.pop("arch", None)
+        if changes.keys() & {"target", "format", "dtype"}:
+            arguments.pop("config", None)
         inspect.signature(OPERATORS[operator]).bind(**arguments)
     except InputError:
         raise

@@ -15,6 +15,7 @@ from sparsetir.formats._windows import windows_of
 from sparsetir.ops._options import Options, choice
 
 TILED = ("bsr", "dbsr", "srbcrs")
+_PLAIN = ("csr", "segments")
 # A warp to each row is as good as buckets until one row is this many times the mean.
 _SKEW = 8
 # The share of a tile that must be entries for dense arithmetic to pay.
@@ -34,6 +35,11 @@ class Storage:
     def is_tiled(self) -> bool:
         return self.name in TILED
 
+    @property
+    def keeps_csr(self) -> bool:
+        """Whether the kernel reads the columns and values as CSR holds them."""
+        return not self.layouts
+
 
 def stored(
     A: Any, format: str, known: Sequence[str], options: Options, sums: bool = True
@@ -43,7 +49,7 @@ def stored(
     if isinstance(A, Format):
         if len(A.shape) != 2:
             raise InputError(f"A must be a matrix, but has shape {A.shape}")
-        format = A.name if format == "auto" and A.name in known else format
+        format = A.name if format == "auto" and getattr(A, "name", "") in known else format
         entries, values = A._entries, A._given_values()
     else:
         entries, values = entries_of(A)
@@ -53,14 +59,14 @@ def stored(
     if name in TILED and not sums:
         raise InputError(f"max and min cannot use {name}, in whose tiles a gap is a real zero")
     matrix = _converted(A, name, entries, values, options)
-    return matrix, Storage(name, entries.idtype, () if name == "csr" else matrix._layouts)
+    return matrix, Storage(name, entries.idtype, () if name in _PLAIN else matrix._layouts)
 
 
 def _converted(A: Any, name: str, entries: Entries, values: np.ndarray, options: Options) -> Format:
     cut = options.on_gpu and not options.deterministic
     if isinstance(A, Hyb) and name == "hyb" and A.cut and options.deterministic:
         return Hyb._of(entries, values, A.col_parts, A.buckets, False, 2**62)
-    if isinstance(A, Format) and A.name == name:
+    if isinstance(A, Format) and getattr(A, "name", "") == name:
         return A
     if name == "hyb":
         return Hyb._of(entries, values, 1, BUCKETS, cut)

@@ -54,6 +54,8 @@ def widest_vector(count: int, dtype: str) -> int:
     return vector
 
 
-def gpu_lanes(feat: int, options: Options) -> Lanes:
+def gpu_lanes(feat: int, options: Options, tile: int = 0) -> Lanes:
+    """Together they take at most about ``tile`` features at once, if that is given."""
     vector = widest_vector(feat, options.dtype)
-    return Lanes(min(WARP, 1 << (max(feat // vector, 1) - 1).bit_length()), vector)
+    vectors = max(min(tile or feat, feat) // vector, 1)
+    return Lanes(min(WARP, 1 << (vectors - 1).bit_length()), vector)

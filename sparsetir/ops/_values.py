@@ -26,7 +26,7 @@ class SlotValues:
         entries, self.dtype = matrix._entries, dtype
         self.spans: dict[str, slice] = {}
         self.size, sources = 0, []
-        for piece in matrix._pieces if name != "csr" else ():
+        for piece in matrix._pieces if name not in ("csr", "segments") else ():
             self.spans[f"A_{name}{piece.layout.name}"] = slice(self.size, self.size + piece.size)
             self.size += -(-piece.size // _STEP) * _STEP
             if not piece.layout.is_tiled:

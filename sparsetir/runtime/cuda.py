@@ -1,8 +1,7 @@
 """The GPU's memory and streams, which are torch's."""
 
-import contextlib
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from sparsetir.errors import ToolchainError
@@ -29,17 +28,22 @@ def current_device() -> str:
     return f"cuda:{require_torch().cuda.current_device()}"
 
 
-def launch_scope(device: str) -> Any:
-    """Makes a context in which ``device`` is current and tvm_ffi follows torch's stream on it."""
-    import tvm_ffi
+def on_current_stream(launch: Callable[[Any], Any], device: str) -> Callable[[Any], Any]:
+    """``launch``, run with ``device`` current and with tvm_ffi following torch's stream on it."""
+    from tvm_ffi.core import _env_set_current_stream as swap_stream
 
-    torch, ffi_device = require_torch(), tvm_ffi.device(device)
-    index = ffi_device.index
+    torch, index = require_torch(), int(device.partition(":")[2])
+    # The public forms make Python objects, which take longer than a small kernel runs.
+    current_stream = torch._C._cuda_getCurrentRawStream
+    swap_device, restore_device = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
 
-    @contextlib.contextmanager
-    def scope() -> Iterator[None]:
-        stream = torch.cuda.current_stream(index).cuda_stream
-        with torch.cuda.device(index), tvm_ffi.use_raw_stream(ffi_device, stream):
-            yield
+    def launch_there(args: Any) -> Any:
+        earlier_device = swap_device(index)
+        earlier_stream = swap_stream(DLPACK_DEVICES[0], index, current_stream(index))
+        try:
+            return launch(args)
+        finally:
+            swap_stream(DLPACK_DEVICES[0], index, earlier_stream)
+            restore_device(earlier_device)
 
-    return scope
+    return launch_there

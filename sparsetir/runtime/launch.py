@@ -26,7 +26,7 @@ def launcher(
     launch: Launch = _with_regions(run, signature, values) if with_regions else run
     if signature.workspaces:
         launch = _with_workspaces(launch, workspace_needs(signature, values), device)
-    return launch if device == "cpu" else _within(launch, cuda.launch_scope(device))
+    return launch if device == "cpu" else cuda.on_current_stream(launch, device)
 
 
 def _with_regions(
@@ -83,11 +83,3 @@ def _on_gpu(device: str) -> _Allocate:
         return storage, storage.data_ptr()
 
     return allocate
-
-
-def _within(inner: Launch, scope: Callable[[], Any]) -> Launch:
-    def launch(args: list[Any]) -> Any:
-        with scope():
-            return inner(args)
-
-    return launch

@@ -68,7 +68,8 @@ def evaluate(size: Size, values: Mapping[str, Any]) -> int:
         return values[size]
     operands = [evaluate(operand, values) for operand in size[1:]]
     try:
-        return int(OPERATORS[size[0]](*operands))
+        # Adding 0 makes a bool a number, and unlike int() leaves torch's symbolic sizes symbolic.
+        return OPERATORS[size[0]](*operands) + 0
     except (ArithmeticError, ValueError, MemoryError) as error:
         given = ", ".join(f"{name} = {values[name]}" for name in names_in(size))
         raise InputError(f"the size {text(size)} has no value with {given}: {error}") from None

@@ -1,10 +1,172 @@
 """Gives a plan or a kernel its backward pass."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+from tvm import IRModule
+from tvm.tirx import PrimFunc
+
+from sparsetir.errors import InputError
+from sparsetir.ir.program import Stage, decode, only_function
 from sparsetir.ops import Plan
+from sparsetir.runtime import arguments, arrays, matrices, scalars
+from sparsetir.runtime.signature import Buffer, Scalar
+from sparsetir.script import from_source
+from sparsetir.torch._kernels import Fixed, KernelOperator, operator_for
 from sparsetir.torch._plans import DifferentiablePlan
+from sparsetir.torch._tensors import autocast
+from sparsetir.torch._tickets import ticket_for
 
 
-def differentiable(plan: Plan) -> Any:
-    return DifferentiablePlan(plan)
+def differentiable(
+    plan_or_func: Plan | PrimFunc | IRModule,
+    outputs: Sequence[str] | None = None,
+    wrt: Sequence[str] | None = None,
+    kernels: Mapping[str, PrimFunc | IRModule] | None = None,
+) -> Any:
+    """A function of tensors that autograd and ``torch.compile`` understand.
+
+    A plan's is called like the plan. A stage I function's takes the inputs by name, and returns
+    the ``outputs``: one bare, several as a tuple. ``wrt`` limits the inputs that get gradients.
+    With it, ``kernels`` may give scheduled functions for "forward" and "backward".
+    """
+    if isinstance(plan_or_func, Plan):
+        if (outputs, wrt, kernels) != (None, None, None):
+            raise InputError("outputs, wrt and kernels are for a function, not for a plan")
+        return DifferentiablePlan(plan_or_func)
+    func = only_function(plan_or_func, "differentiable")
+    decode(func).require("differentiable", Stage.I)
+    scheduled = {role: only_function(f, "kernels") for role, f in (kernels or {}).items()}
+    if scheduled and (wrt is None or not scheduled.keys() <= {"forward", "backward"}):
+        raise InputError("kernels may replace 'forward' and 'backward', and needs wrt")
+    operator = operator_for(func, _names(outputs or ()), wrt and _names(wrt), scheduled)
+    return DifferentiableKernel(operator, Fixed({}, {}))
+
+
+def _names(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+class DifferentiableKernel:
+    """Takes a kernel's inputs by name, and gives its outputs, which start as zeros."""
+
+    def __init__(self, operator: KernelOperator, fixed: Fixed) -> None:
+        self._operator, self._fixed, self._ticket = operator, fixed, ticket_for(fixed)
+        # Plain tables, which torch.compile can trace.
+        signature = operator.signature
+        self._slots = {key: signature.slots[p.name] for key, p in signature.keywords.items()}
+        self._open = {
+            signature.slots[b.name]: getattr(torch, b.dtype)
+            for b in signature.buffers.values()
+            if not b.written and b.name not in fixed.arrays
+        }
+        self._is_real = {
+            signature.slots[name]: "float" in s.dtype for name, s in signature.scalars.items()
+        }
+        self._known = {signature.slots[name]: value for name, value in fixed.known.items()}
+
+    def bind(self, /, **given: Any) -> "DifferentiableKernel":
+        """The function with copies of these inputs as constants, which are checked only once."""
+        for name, value in given.items():
+            if isinstance(value, Tensor) and value.requires_grad:
+                raise InputError(f"{name} requires a gradient, so it cannot be bound")
+        return self._holding(given, ())
+
+    def _holding(self, given: Mapping[str, Any], skipped: Sequence[str]) -> "DifferentiableKernel":
+        signature, fixed = self._operator.signature, self._fixed
+        taken = arguments.Arguments()
+        for named in ({**fixed.arrays, **fixed.known}, given):
+            params = arguments.name_arguments(signature, taken, (), list(named))
+            taken = arguments.extend(signature, taken, params, list(named.values()))
+        if written := [name for name in taken.views if signature.buffers[name].written]:
+            raise InputError(f"{written[0]} is an output, which each call allocates")
+        left_open = {signature.keywords[name].name for name in skipped}
+        copies = {
+            name: arrays.frozen(view.on_host().reshape(view.shape))
+            for name, view in taken.views.items()
+            if name not in left_open
+        }
+        known = arguments.sizes_of(signature, taken)
+        return DifferentiableKernel(self._operator, Fixed(copies, known))
+
+    def __call__(self, /, *args: Any, **given: Any) -> Any:
+        if args:
+            raise InputError("a differentiable kernel takes its inputs by name")
+        constants = {name: x for name, x in given.items() if _is_constant(x)}
+        if constants:
+            return self._with_constants(constants, given)
+        values = dict(self._known)
+        for name, value in given.items():
+            slot = self._slots.get(name, -1)
+            is_open = slot in self._open or slot in self._is_real
+            if not is_open or (slot in values and (slot in self._open or values[slot] != value)):
+                raise InputError(f"{name!r} is unknown, given twice, bound already or an output")
+            values[slot] = value
+        tensors, sizes, reals = self._packed(values)
+        results = self._operator([*tensors, self._ticket], sizes, reals)
+        outputs = tuple(results[place] for place in self._operator.places)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _packed(self, values: Mapping[int, Any]) -> tuple[list[Tensor], list[int], list[float]]:
+        tensors, sizes, reals = [], [], []
+        for slot in sorted(values):
+            value = values[slot]
+            if slot in self._open:
+                if not isinstance(value, Tensor):
+                    buffer: Any = self._operator.params[slot]
+                    raise InputError(f"{buffer.label} must be an array, not {type(value).__name__}")
+                dtype = self._open[slot]
+                tensors.append(autocast(value, dtype) if dtype.is_floating_point else value)
+                sizes += [slot, 0]
+            elif self._is_real[slot]:
+                reals.append(value if isinstance(value, float) else self._number(slot, value))
+                sizes += [slot, 0]
+            else:
+                sizes += [slot, value if type(value) is int else int(self._number(slot, value))]
+        return tensors, sizes, reals
+
+    def _number(self, slot: int, value: Any) -> Any:
+        param = self._operator.params[slot]
+        assert isinstance(param, Scalar)
+        if isinstance(value, Tensor) and value.requires_grad:
+            raise InputError(f"{param.name} is a scalar, which has no gradient; make it a buffer")
+        return scalars.convert(param, value)
+
+    @torch.compiler.disable
+    def _with_constants(self, constants: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
+        """A torch matrix gives its structure as a constant, and keeps its values' gradient."""
+        rest = {name: x for name, x in given.items() if name not in constants}
+        trained = [name for name, x in constants.items() if isinstance(x, Tensor)]
+        for name in trained:
+            if constants[name].layout not in (torch.sparse_csr, torch.sparse_bsr):
+                raise InputError(f"{name} must be a CSR or BSR tensor, whose order is the kernel's")
+            rest[name] = constants[name].values()
+        return self._holding(constants, trained)(**rest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        operator = self._operator
+        texts = {role: func.script() for role, func in operator.kernels.items()}
+        outputs, wrt = (_buffer_names(group) for group in (operator.outputs, operator.wrt))
+        return _restored, (operator.func.script(), outputs, wrt, texts, self._fixed)
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.layout != torch.strided
+    if isinstance(value, int | float):
+        return False
+    return (isinstance(value, np.ndarray) and value.ndim > 0) or matrices.is_matrix(value)
+
+
+def _buffer_names(buffers: Sequence[Buffer] | None) -> list[str] | None:
+    return None if buffers is None else [buffer.name for buffer in buffers]
+
+
+def _restored(
+    text: str, outputs: list[str], wrt: list[str] | None, texts: dict[str, str], fixed: Fixed
+) -> DifferentiableKernel:
+    kernels = {role: from_source(source) for role, source in texts.items()}
+    return DifferentiableKernel(operator_for(from_source(text), outputs, wrt, kernels), fixed)

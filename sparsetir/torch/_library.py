@@ -56,6 +56,10 @@ class Operator(abc.ABC):
         """For each tensor that ``needs`` it, a new and contiguous gradient of its size."""
 
 
+def registered(name: str) -> Operator | None:
+    return _OPERATORS.get(name)
+
+
 def _detached(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x.detach() if x.requires_grad else x for x in tensors]
 

@@ -1,46 +1,19 @@
 """Plans as torch operators."""
 
-import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from sparsetir.errors import InputError, SparseTIRError
+from sparsetir.errors import InputError
 from sparsetir.ops import Plan
 from sparsetir.ops._options import DTYPES
 from sparsetir.torch._library import Numbers, Operator
 from sparsetir.torch._tensors import autocast, require_tensor
+from sparsetir.torch._tickets import holder_of, ticket_for
 
 _TORCH_DTYPES = tuple(getattr(torch, name) for name in DTYPES)
-
-
-class _Ticket(np.ndarray):
-    """A plan's number. As a tensor's memory, it keeps the plan alive until the backward pass."""
-
-    plan: Plan
-
-
-_PLANS: "weakref.WeakValueDictionary[int, Plan]" = weakref.WeakValueDictionary()
-_NUMBERS = itertools.count()
-
-
-def _ticket_for(plan: Plan) -> Tensor:
-    ticket = np.array([next(_NUMBERS)]).view(_Ticket)
-    ticket.plan = _PLANS[int(ticket[0])] = plan
-    weakref.finalize(ticket, _PLANS.pop, int(ticket[0]), None)
-    # Under inference mode it would be a tensor that autograd refuses to save.
-    with torch.inference_mode(False):
-        return torch.from_numpy(ticket)
-
-
-def _plan_of(ticket: Tensor) -> Plan:
-    if (plan := _PLANS.get(int(ticket))) is None:
-        raise SparseTIRError("the plan of this call is gone, or belongs to another process")
-    return plan
 
 
 class _AnyPlan(Operator):
@@ -56,7 +29,7 @@ class _AnyPlan(Operator):
         return [k for k, (_, is_kept, _) in enumerate(_unpacked(numbers)) if is_kept]
 
     def forward(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
-        return _plan_of(tensors[-1])._forward(*tensors[:-1])
+        return holder_of(tensors[-1])._forward(*tensors[:-1])
 
     def backward(
         self,
@@ -66,7 +39,7 @@ class _AnyPlan(Operator):
         needs: Sequence[bool],
         numbers: Numbers,
     ) -> Sequence[Tensor | None]:
-        return _plan_of(tensors[-1])._backward(grads[0], tensors[:-1], kept, needs[:-1])
+        return holder_of(tensors[-1])._backward(grads[0], tensors[:-1], kept, needs[:-1])
 
 
 def _unpacked(numbers: Numbers) -> list[tuple[Any, bool, list[int]]]:
@@ -84,7 +57,7 @@ class DifferentiablePlan:
     """Takes the arrays of ``plan``'s call, as tensors, and gives a result with a gradient."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self._ticket = plan, _ticket_for(plan)
+        self.plan, self._ticket = plan, ticket_for(plan)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         plan, dtype = self.plan, getattr(torch, self.plan.dtype)

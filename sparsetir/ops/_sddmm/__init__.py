@@ -1,16 +1,19 @@
 """The dot products of rows of two dense matrices, at the entries of a sparse one."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
 from sparsetir.errors import InputError
+from sparsetir.formats import Format
+from sparsetir.formats._entries import Entries
 from sparsetir.ops import _programs
 from sparsetir.ops._options import count, dtype_name, width_of
 from sparsetir.ops._plan import Common, Plan, renamed, require_shape, scratch
 from sparsetir.ops._sddmm.kernels import Settings, row_search, scheduled
+from sparsetir.ops._spmm import SpMM
 from sparsetir.ops._storage import stored
 from sparsetir.runtime import Kernel, arrays
 from sparsetir.runtime.workspace import padded
@@ -22,6 +25,7 @@ class SDDMM(Plan):
     """``X[row] · Y[col]`` for each entry of ``A``, in the order in which ``A`` stores them."""
 
     operator = "sddmm"
+    _inputs = ("X", "Y")
 
     def __init__(
         self,
@@ -36,10 +40,11 @@ class SDDMM(Plan):
         is_plain = format == "auto" and not (chosen.on_gpu and chosen.is_half)
         self._matrix, storage = stored(A, "csr" if is_plain else format, FORMATS, chosen)
         self.shape, self.nnz, self.format = self._matrix.shape, self._matrix.nnz, storage.name
-        self._settings = Settings(self.feat, chosen, storage)
+        tile = self._setting("tile", 0) if chosen.on_gpu else 0
+        self._settings = Settings(self.feat, chosen, storage, tile, self._setting("ahead", 0))
         self._define("sddmm", scheduled, self._settings)
         if chosen.on_gpu and not storage.is_tiled:
-            self._define("row_search", row_search, self._settings)
+            self._define("row_search", row_search, Settings(self.feat, chosen, storage))
         self._define("gather", _programs.gather, self.dtype, storage.idtype)
         self._ready("sddmm")
 
@@ -59,6 +64,29 @@ class SDDMM(Plan):
         except InputError as error:
             raise renamed(error, X="X", Y="Y", Out="out") from None
         return out
+
+    def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
+        return [((self.nnz,), self.dtype)]
+
+    def _backward(
+        self, grad: Any, inputs: Sequence[Any], kept: Sequence[Any], needs: Sequence[bool]
+    ) -> list[Any]:
+        X, Y = inputs
+        return [
+            self._product(Y, grad) if needs[0] else None,
+            self._transposed_product(X, grad) if needs[1] else None,
+        ]
+
+    def _product_over(self, entries: Entries) -> SpMM:
+        return SpMM(Format(entries, np.ones(self.nnz, bool), []), self.feat, **self._common)
+
+    @functools.cached_property
+    def _product(self) -> SpMM:
+        return self._product_over(self._matrix._entries)
+
+    @functools.cached_property
+    def _transposed_product(self) -> SpMM:
+        return self._product_over(self._matrix._entries.transposed(self.format != "csr"))
 
     def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
         own = self._matrix._bound(

@@ -31,6 +31,9 @@ class Settings:
     feat: int
     options: Options
     storage: Storage
+    # The features that a GPU's lanes take at once, and the entries of a step. 0 is the default.
+    tile: int = 0
+    ahead: int = 0
 
     @property
     def block(self) -> tuple[int, int]:
@@ -76,7 +79,7 @@ def _over_rows(settings: Settings) -> PrimFunc:
     sch = lowered(settings.program(), {})
     (row,), (entry, _) = sch.get_loops("sddmm0"), sch.get_loops("sddmm1")
     sch.write_at(entry, "sddmm1", "Out", "local")
-    sch.prefetch(entry, "Y", prefetch_distance(settings.feat, settings.options))
+    sch.prefetch(entry, "Y", settings.ahead or prefetch_distance(settings.feat, settings.options))
     sch.parallel(row)
     return sch.mod["main"]
 
@@ -92,8 +95,9 @@ def _across_lanes(
     sch: Schedule, block: str, output: str, entry: Any, feature: Any, settings: Settings
 ) -> None:
     """Each lane sums its share of an entry's features, and shuffles join the shares."""
-    lanes = gpu_lanes(settings.feat, settings.options)
-    batch, group, entry = sch.split(entry, [None, lanes.per_block, _ENTRIES_PER_GROUP])
+    lanes = gpu_lanes(settings.feat, settings.options, settings.tile)
+    entries = settings.ahead or _ENTRIES_PER_GROUP
+    batch, group, entry = sch.split(entry, [None, lanes.per_block, entries])
     step, lane, vector = sch.split(feature, [None, lanes.count, lanes.vector])
     sch.reorder(lane, step, vector)
     shares = sch.rfactor(lane, -1)

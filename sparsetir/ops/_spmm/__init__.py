@@ -1,21 +1,23 @@
 """A sparse matrix times a dense one."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from sparsetir.errors import InputError
 from sparsetir.ops import _programs
 from sparsetir.ops._options import choice, count, dtype_name, width_of
 from sparsetir.ops._plan import Common, Plan, renamed, require_shape
-from sparsetir.ops._spmm.csr import panel_for
+from sparsetir.ops._spmm.backward import OfExtremes, OfSums
+from sparsetir.ops._spmm.csr import Tiling, panel_for
 from sparsetir.ops._spmm.kernels import Settings, scheduled
-from sparsetir.ops._storage import stored
+from sparsetir.ops._spmm.segments import segment_idtype, segment_length, segments_of
+from sparsetir.ops._storage import Storage, stored
 from sparsetir.ops._values import SlotValues, gather_idtype
 from sparsetir.runtime import Kernel
 
 REDUCERS = ("sum", "mean", "max", "min")
-FORMATS = ("csr", "hyb", "bsr", "dbsr", "srbcrs")
+FORMATS = ("csr", "segments", "hyb", "bsr", "dbsr", "srbcrs")
 
 
 class SpMM(Plan):
@@ -40,9 +42,18 @@ class SpMM(Plan):
         matrix, storage = stored(A, format, FORMATS, self._options, reduce in ("sum", "mean"))
         self._matrix, self.format = matrix._as(self.dtype), storage.name
         self.shape, self.nnz = matrix.shape, matrix.nnz
-        is_csr = storage.name == "csr"
-        panel = panel_for(self.shape[1], self.nnz, self.feat, self._options) if is_csr else 0
-        self._settings = Settings(self.feat, self.reduce, self._options, storage, panel)
+        self._kept = (0,) if reduce in ("max", "min") else ()
+        panel = 0
+        if storage.name == "csr" and not self._options.on_gpu:
+            usual = panel_for(self.shape[1], self.nnz, self.feat, self._options)
+            panel = self._setting("panel", usual)
+        elif storage.name == "segments":
+            self._segment = self._setting("segment", segment_length(matrix._entries), 1)
+            storage = Storage(storage.name, segment_idtype(matrix._entries))
+        tiling = Tiling()
+        if storage.keeps_csr:
+            tiling = Tiling(panel, self._setting("tile", 0), self._setting("ahead", 0))
+        self._settings = Settings(self.feat, self.reduce, self._options, storage, tiling)
         self._define("spmm", scheduled, self._settings)
         role = "gather_sums" if storage.is_tiled else "gather"
         self._define(role, getattr(_programs, role), self.dtype, gather_idtype(matrix))
@@ -53,8 +64,7 @@ class SpMM(Plan):
         if workspace is not None:
             return self._within(workspace, X, values, out)
         if out is None:
-            is_vector = self.feat == 1 and len(getattr(X, "shape", ())) == 1
-            out = self._empty((self.shape[0], self.feat)[: 2 - is_vector], X, "X")
+            out = self._empty(self._results(X)[0][0], X, "X")
         try:
             if values is None:
                 self._with_values(X=X, Y=out)
@@ -65,25 +75,45 @@ class SpMM(Plan):
             raise renamed(error, X="X", Y="out", A="values", Values="values") from None
         return out
 
+    def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
+        is_vector = self.feat == 1 and len(getattr(inputs[0], "shape", ())) == 1
+        return [((self.shape[0],) if is_vector else (self.shape[0], self.feat), self.dtype)]
+
+    def _backward(
+        self, grad: Any, inputs: Sequence[Any], kept: Sequence[Any], needs: Sequence[bool]
+    ) -> list[Any]:
+        X, values = (*inputs, None)[:2]
+        return self._backward_pass(grad, X, values, kept, needs)[: len(inputs)]
+
+    @functools.cached_property
+    def _backward_pass(self) -> OfExtremes | OfSums:
+        return (OfExtremes if self._kept else OfSums)(self)
+
     def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
-        own = self._matrix._bound(kernel("spmm"), "A", self.format != "csr", False).workspace_size
+        own = self._bound(kernel("spmm"), False).workspace_size
         return own + SlotValues(self._matrix, self.format, self.dtype, kernel).workspace_size
 
     def _arguments(self) -> dict[str, Any]:
         return {"A": self._matrix, "feat": self.feat, "reduce": self.reduce, "format": self.format}
 
-    def _bound(self, values: bool) -> Kernel:
-        return self._matrix._bound(self._kernel("spmm"), "A", self.format != "csr", values)
+    def _bound(self, kernel: Kernel, values: bool) -> Kernel:
+        if self.format != "segments":
+            return self._matrix._bound(kernel, "A", self.format != "csr", values)
+        return kernel.bind(**self._segments, A=self._matrix._values if values else None)
+
+    @functools.cached_property
+    def _segments(self) -> dict[str, Any]:
+        return segments_of(self._matrix._entries, self._segment)
 
     @functools.cached_property
     def _with_values(self) -> Kernel:
-        return self._bound(True)
+        return self._bound(self._kernel("spmm"), True)
 
     @functools.cached_property
     def _with_structure(self) -> Kernel:
-        kernel = self._bound(False)
+        kernel = self._bound(self._kernel("spmm"), False)
         # After decomposition, the kernel takes the CSR values and never reads them.
-        return kernel if self.format == "csr" else kernel.bind(A=self._matrix._values)
+        return kernel if self._settings.storage.keeps_csr else kernel.bind(A=self._matrix._values)
 
     @functools.cached_property
     def _slot_values(self) -> SlotValues:

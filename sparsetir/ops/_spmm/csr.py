@@ -1,5 +1,6 @@
 """Schedules of SpMM over CSR: a tile of one row stays in registers while its entries go by."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from tvm.tirx import PrimFunc
@@ -25,16 +26,24 @@ def panel_for(cols: int, nnz: int, feat: int, options: Options) -> int:
     return cpu_tile(_PANEL_BYTES // options.itemsize, options) if pays and not options.on_gpu else 0
 
 
-def schedule(program: PrimFunc, feat: int, panel: int, options: Options) -> PrimFunc:
+@dataclass(frozen=True)
+class Tiling:
+    """``tile`` features are summed at once, and ``ahead`` entries loaded early. 0 is the default."""
+
+    panel: int = 0
+    tile: int = 0
+    ahead: int = 0
+
+
+def schedule(program: PrimFunc, feat: int, tiling: Tiling, options: Options) -> PrimFunc:
     sch = Schedule(lower_sparse_iter(program))
-    if options.on_gpu:
-        _on_gpu(sch, feat, options)
-    else:
-        _on_cpu(sch, panel or cpu_tile(feat, options), panel > 0, options)
+    (_on_gpu if options.on_gpu else _on_cpu)(sch, feat, tiling, options)
     return sch.mod["main"]
 
 
-def _on_cpu(sch: Schedule, width: int, has_panels: bool, options: Options) -> None:
+def _on_cpu(sch: Schedule, feat: int, tiling: Tiling, options: Options) -> None:
+    has_panels = tiling.panel > 0
+    width = tiling.panel or min(tiling.tile, feat) or cpu_tile(feat, options)
     (row,), (entry, feature) = sch.get_loops("spmm0"), sch.get_loops("spmm1")
     tile, vector = sch.split(feature, [None, width])
     sch.reorder(tile, entry, vector)
@@ -42,12 +51,13 @@ def _on_cpu(sch: Schedule, width: int, has_panels: bool, options: Options) -> No
     if has_panels:
         sch.reorder(tile, row)
     _keep_in_registers(sch, row if has_panels else tile, entry, vector)
-    sch.prefetch(entry, "Panels" if has_panels else "X", prefetch_distance(width, options))
+    distance = tiling.ahead or prefetch_distance(width, options)
+    sch.prefetch(entry, "Panels" if has_panels else "X", distance)
     sch.parallel(row)
 
 
-def _on_gpu(sch: Schedule, feat: int, options: Options) -> None:
-    lanes = gpu_lanes(feat, options)
+def _on_gpu(sch: Schedule, feat: int, tiling: Tiling, options: Options) -> None:
+    lanes = gpu_lanes(feat, options, tiling.tile)
     (row,), (entry, feature) = sch.get_loops("spmm0"), sch.get_loops("spmm1")
     block, group = sch.split(row, [None, lanes.per_block])
     tile, lane, vector = sch.split(feature, [None, lanes.count, lanes.vector])
@@ -58,9 +68,9 @@ def _on_gpu(sch: Schedule, feat: int, options: Options) -> None:
         # The arithmetic may be narrower than a load: in float32 for halves, or scalar for a max.
         read_in_vectors(sch, "spmm1", "X", entry)
     _keep_in_registers(sch, lane, entry, vector)
-    if options.is_half:
-        # Left to itself, nvcc unrolls this loop until the wider sums spill.
-        sch.unroll(sch.split(entry, [None, 2])[1])
+    # Left to itself, nvcc unrolls the loop until the wider sums of halves spill.
+    if ahead := tiling.ahead or 2 * options.is_half:
+        sch.unroll(sch.split(entry, [None, ahead])[1])
     sch.bind(block, "blockIdx.x")
     sch.bind(group, "threadIdx.y")
     sch.bind(tile, "blockIdx.y")

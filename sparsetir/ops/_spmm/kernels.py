@@ -8,7 +8,7 @@ from sparsetir.formats import format_decompose
 from sparsetir.formats._format import rules_of
 from sparsetir.ops._options import Options
 from sparsetir.ops._recipes import has_block, lowered, spread_elementwise
-from sparsetir.ops._spmm import csr, pieces, program, tiles
+from sparsetir.ops._spmm import csr, pieces, program, segments, tiles
 from sparsetir.ops._storage import Storage
 from sparsetir.ops._tiles import widest_vector
 
@@ -19,21 +19,25 @@ class Settings:
     reduce: str
     options: Options
     storage: Storage
-    panel: int = 0
+    tiling: csr.Tiling
 
     def program(self) -> PrimFunc:
         options, storage, width = self.options, self.storage, self.feat
         if storage.is_tiled and (cores := tiles.tensor_cores(storage.layouts[0], options)):
             width = -(-width // cores.n) * cores.n
         types = (options.dtype, options.accumulator, storage.idtype)
-        return program.spmm(self.feat, width, self.panel, self.reduce, *types)
+        if storage.name == "segments":
+            strip = segments.strip_width(self.feat, self.tiling, options)
+            return program.over_segments(self.feat, strip, self.reduce, *types)
+        return program.spmm(self.feat, width, self.tiling.panel, self.reduce, *types)
 
 
 def scheduled(settings: Settings) -> PrimFunc:
     feat, options, storage = settings.feat, settings.options, settings.storage
     func = settings.program()
-    if storage.name == "csr":
-        return csr.schedule(func, feat, settings.panel, options)
+    if storage.keeps_csr:
+        schedule = csr.schedule if storage.name == "csr" else segments.schedule
+        return schedule(func, feat, settings.tiling, options)
     func = format_decompose(func, rules_of(storage.layouts, func, "A", storage.name), False)
     sch = lowered(func, {f"spmm_{storage.name}": tiles.ORDER})
     output = "Sums" if has_block(sch, "finish0") else "Y"

@@ -11,6 +11,17 @@ _COMBINE = {"sum": lambda a, b: a + b, "mean": lambda a, b: a + b, "max": T.max,
 _START = {"sum": 0.0, "mean": 0.0, "max": float("-inf"), "min": float("inf")}
 
 
+def _finisher(reduce: str, accumulator: str) -> Any:
+    def finished(total: Expr, count: Expr) -> Expr:
+        if reduce == "mean":
+            return total / T.cast(T.max(count, 1), accumulator)
+        return (
+            total if reduce == "sum" else T.if_then_else(count > 0, total, T.cast(0, accumulator))
+        )
+
+    return finished
+
+
 def spmm(
     feat: int, width: int, panel: int, reduce: str, dtype: str, accumulator: str, idtype: str
 ) -> PrimFunc:
@@ -20,17 +31,10 @@ def spmm(
     ``panel``, ``X`` is first copied into panels of that many features.
     """
     size, combine, start = getattr(T, idtype), _COMBINE[reduce], _START[reduce]
-    finishes = reduce != "sum" or dtype != accumulator
+    finishes, finished = reduce != "sum" or dtype != accumulator, _finisher(reduce, accumulator)
 
     def dense(X: Any, j: Expr, f: Expr) -> Expr:
         return X[f // panel, j, f % panel] if panel else X[j, f]
-
-    def finished(total: Expr, count: Expr) -> Expr:
-        if reduce == "mean":
-            return total / T.cast(T.max(count, 1), accumulator)
-        return (
-            total if reduce == "sum" else T.if_then_else(count > 0, total, T.cast(0, accumulator))
-        )
 
     @T.prim_func
     def spmm(
@@ -70,5 +74,83 @@ def spmm(
         if finishes:
             with T.sp_iter([Row, Feat], "SS", "finish") as [i, f]:
                 Y[i, f] = T.cast(finished(Sums[i, f], Starts[i + 1] - Starts[i]), dtype)
+
+    return spmm
+
+
+def over_segments(
+    feat: int, width: int, reduce: str, dtype: str, accumulator: str, idtype: str
+) -> PrimFunc:
+    """A segment is a whole row, or a part of one. Its other number is -1.
+
+    A thread sums a strip of ``width`` features.
+    """
+    size, combine, start = getattr(T, idtype), _COMBINE[reduce], _START[reduce]
+    finished = _finisher(reduce, accumulator)
+
+    @T.prim_func
+    def spmm(
+        a: T.handle,
+        x: T.handle,
+        y: T.handle,
+        indptr: T.handle,
+        indices: T.handle,
+        row_of: T.handle,
+        part_of: T.handle,
+        part_indptr: T.handle,
+        part_ids: T.handle,
+        cut_rows: T.handle,
+        cut_lengths: T.handle,
+        rows: size,
+        cols: size,
+        nnz: size,
+        segments: size,
+        parts: size,
+        cuts: size,
+    ) -> None:
+        T.func_attr({"distinct": ["row_of", "part_of", "cut_rows"]})
+        Segment = T.dense_fixed(segments, idtype)
+        Nbr = T.sparse_variable(Segment, (cols, nnz), (indptr, indices), idtype, sorted=False)
+        Cut = T.dense_fixed(cuts, idtype)
+        Member = T.sparse_variable(Cut, (parts, parts), (part_indptr, part_ids), idtype)
+        Row = T.dense_fixed(rows, idtype)
+        Col = T.dense_fixed(cols, idtype)
+        Part = T.dense_fixed(parts, idtype)
+        Feat = T.dense_fixed(feat)
+        Strip = T.dense_fixed(-(-feat // width))
+        Lane = T.dense_fixed(width)
+        A = T.match_sparse_buffer(a, (Segment, Nbr), dtype)
+        X = T.match_sparse_buffer(x, (Col, Feat), dtype)
+        Y = T.match_sparse_buffer(y, (Row, Feat), dtype)
+        Starts = T.match_sparse_buffer(indptr, (Segment,), idtype, extra_storage=1)
+        RowOf = T.match_sparse_buffer(row_of, (Segment,), idtype)
+        PartOf = T.match_sparse_buffer(part_of, (Segment,), idtype)
+        CutRows = T.match_sparse_buffer(cut_rows, (Cut,), idtype)
+        CutLengths = T.match_sparse_buffer(cut_lengths, (Cut,), idtype)
+        Parts = T.alloc_sparse_buffer((Part, Feat), accumulator)
+        with T.sp_iter([Segment, Strip], "SS", "segment") as [s, t]:
+            Sums = T.alloc_buffer((width,), accumulator, scope="local")
+            with T.sp_iter([Lane], "S", "start") as [f]:
+                Sums[f] = T.cast(start, accumulator)
+            with T.sp_iter([Nbr, Lane], "RS", "spmm") as [j, f]:
+                Sums[f] = combine(
+                    Sums[f], T.cast(A[s, j], accumulator) * T.cast(X[j, t * width + f], accumulator)
+                )
+            if RowOf[s] >= 0:
+                with T.sp_iter([Lane], "S", "finish") as [f]:
+                    Y[RowOf[s], t * width + f] = T.cast(
+                        finished(Sums[f], Starts[s + 1] - Starts[s]), dtype
+                    )
+            else:
+                with T.sp_iter([Lane], "S", "keep") as [f]:
+                    Parts[PartOf[s], t * width + f] = Sums[f]
+        with T.sp_iter([Cut, Strip], "SS", "cut") as [c, t]:
+            Joined = T.alloc_buffer((width,), accumulator, scope="local")
+            with T.sp_iter([Lane], "S", "start_cut") as [f]:
+                Joined[f] = T.cast(start, accumulator)
+            with T.sp_iter([Member, Lane], "RS", "join") as [p, f]:
+                Joined[f] = combine(Joined[f], Parts[p, t * width + f])
+            with T.sp_iter([Lane], "S", "finish_cut") as [f]:
+                Y[CutRows[c], t * width + f] = T.cast(finished(Joined[f], CutLengths[c]), dtype)
 
     return spmm

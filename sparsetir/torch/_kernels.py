@@ -1,0 +1,180 @@
+"""A user's kernel as a torch operator, with a derived backward pass."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from tvm.tirx import PrimFunc
+
+from sparsetir._autodiff import grad
+from sparsetir.backend import build
+from sparsetir.errors import InputError, ProgramError
+from sparsetir.ir.program import decode
+from sparsetir.ir.signature import signature_of
+from sparsetir.runtime import Kernel, scalars, shapes, sizes
+from sparsetir.runtime.arguments import require_scalars
+from sparsetir.runtime.signature import Buffer, Scalar
+from sparsetir.torch._library import Numbers, Operator, registered
+from sparsetir.torch._tensors import target_of
+from sparsetir.torch._tickets import holder_of
+
+
+class Fixed:
+    """The arrays that ``bind`` was given, and the kernels that have taken them."""
+
+    def __init__(self, arrays: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+        self.arrays, self.known = dict(arrays), dict(known)
+        self._kernels: dict[tuple[Kernel, Any], Kernel] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fixed, (self.arrays, self.known)
+
+    def bound(self, kernel: Kernel, device: torch.device) -> Kernel:
+        if not self.arrays:
+            return kernel
+        if (kernel, device) not in self._kernels:
+            with torch.cuda.device(device if device.type == "cuda" else -1):
+                self._kernels[kernel, device] = kernel.bind(**self.arrays, **self.known)
+        return self._kernels[kernel, device]
+
+
+class KernelOperator(Operator):
+    """The last tensor is the ticket of a ``Fixed``.
+
+    The sizes are pairs: a parameter's slot, and its value if it is an integer. Tensors and floats
+    come in the order of their slots.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        func: PrimFunc,
+        outputs: Sequence[str],
+        wrt: Sequence[str] | None,
+        kernels: Mapping[str, PrimFunc],
+    ) -> None:
+        self.func, self.kernels = func, kernels
+        self.signature = signature = signature_of(decode(func))
+        self.params = (*signature.params, *signature.free_sizes)
+        self.outputs = self._buffers(outputs, "outputs", written=True)
+        self.wrt = None if wrt is None else self._buffers(wrt, "wrt", written=False)
+        self.floats = [b for b in self.outputs if "float" in b.dtype]
+        others = [b for b in signature.buffers.values() if b.written and b not in self.floats]
+        self.written = [*self.floats, *others]
+        self.places = [self.written.index(b) for b in self.outputs]
+        self._built: dict[tuple[Any, str], Kernel] = {}
+        if self.wrt is not None:
+            self._check_replacements(self._derived(self.wrt))
+        super().__init__(name)
+
+    def _buffers(self, names: Sequence[str], label: str, written: bool) -> tuple[Buffer, ...]:
+        fit = [b for b in self.signature.buffers.values() if b.written == written]
+        found = tuple(self.signature.keywords.get(name) for name in names)
+        if not found or len(set(found)) < len(found) or any(b not in fit for b in found):
+            raise ProgramError(
+                f"{label} must name, each once, some of the buffers that {self.signature.name} "
+                f"{'writes' if written else 'only reads'} ({', '.join(b.name for b in fit)}), "
+                f"but is {list(names)}"
+            )
+        return found  # type: ignore[return-value]
+
+    def _derived(self, wrt: Sequence[Buffer]) -> Any:
+        return grad(self.func, [b.name for b in wrt], [b.name for b in self.floats])
+
+    def _check_replacements(self, derived: PrimFunc) -> None:
+        for role, given in self.kernels.items():
+            model = self.func if role == "forward" else derived
+            wanted, got = (list(signature_of(decode(f)).buffers) for f in (model, given))
+            if wanted != got:
+                raise InputError(f"kernels[{role!r}] must take the buffers {wanted}, not {got}")
+
+    def _kernel(self, wrt: tuple[Buffer, ...], like: Tensor, ticket: Tensor) -> Kernel:
+        """With no ``wrt``, the forward kernel."""
+        key = (wrt, target_of(like))
+        if key not in self._built:
+            func = self.kernels.get("backward" if wrt else "forward")
+            if func is None:
+                func = self._derived(wrt) if wrt else self.func
+            self._built[key] = build(func, key[1])
+        return holder_of(ticket).bound(self._built[key], like.device)
+
+    def _named(
+        self, tensors: Sequence[Tensor], numbers: Numbers
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The arrays, and all scalars, those that follow from shapes included."""
+        arrays, known = {}, {}
+        remaining, reals = iter(tensors), iter(numbers[1])
+        for slot, value in zip(numbers[0][::2], numbers[0][1::2], strict=True):
+            param = self.params[slot]
+            if not isinstance(param, Scalar):
+                arrays[param.name] = next(remaining)
+            elif "float" in param.dtype:
+                known[param.name] = next(reals)
+            else:
+                if param.is_size:
+                    scalars.check_range(param, value)
+                known[param.name] = value
+        buffers = self.signature.buffers
+        facts = [f for n, x in arrays.items() for f in shapes.extents_of(buffers[n], (*x.shape,))]
+        known = shapes.infer(self.signature, known, facts)
+        require_scalars(self.signature, known)
+        shapes.check_sizes(self.signature, known)
+        return arrays, known
+
+    def results(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
+        known = self._named(tensors, numbers)[1]
+        return [_zeros(buffer, known, tensors[0]) for buffer in self.written]
+
+    def kept(self, numbers: Numbers) -> Sequence[int]:
+        return range(len(self.floats))
+
+    def differentiable_results(self, numbers: Numbers) -> int:
+        return len(self.floats)
+
+    def forward(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
+        arrays, known = self._named(tensors, numbers)
+        results = {b.name: _zeros(b, known, tensors[0]) for b in self.written}
+        self._kernel((), tensors[0], tensors[-1])(**arrays, **results, **known)
+        return list(results.values())
+
+    def backward(
+        self,
+        grads: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        needs: Sequence[bool],
+        numbers: Numbers,
+    ) -> Sequence[Tensor | None]:
+        (arrays, known), like = self._named(tensors, numbers), tensors[0]
+        inputs = [self.signature.buffers[name] for name in arrays]
+        needed = tuple(b for b, need in zip(inputs, needs[:-1], strict=True) if need)
+        wrt = self.wrt or needed
+        if left_out := [b.name for b in needed if b not in wrt]:
+            raise InputError(f"{left_out[0]} requires a gradient, but is not in wrt")
+        found = {b: _zeros(b, known, like) for b in wrt}
+        for k, buffer in enumerate(self.written):
+            arrays[buffer.name] = kept[k] if k < len(kept) else _zeros(buffer, known, like)
+        for buffer, gradient in [*zip(self.floats, grads, strict=True), *found.items()]:
+            arrays[f"d{buffer.name}"] = gradient
+        self._kernel(wrt, like, tensors[-1])(**arrays, **known)
+        return [found.get(buffer) for buffer in inputs]
+
+
+def _zeros(buffer: Buffer, known: Mapping[str, Any], like: Tensor) -> Tensor:
+    """A kernel may add to its output, or write only a part of it."""
+    shape = [sizes.evaluate(s, known) for s in ((buffer.count,) if buffer.extra else buffer.shape)]
+    return like.new_zeros(shape, dtype=getattr(torch, buffer.dtype))
+
+
+def operator_for(
+    func: PrimFunc,
+    outputs: Sequence[str],
+    wrt: Sequence[str] | None,
+    kernels: Mapping[str, PrimFunc],
+) -> Any:
+    """Its name follows from its text, since torch keeps compiled graphs between processes."""
+    texts = [func.script(), outputs, wrt, {role: f.script() for role, f in kernels.items()}]
+    name = f"kernel-{hashlib.sha256(repr(texts).encode()).hexdigest()[:32]}"
+    return registered(name) or KernelOperator(name, func, outputs, wrt, kernels)
