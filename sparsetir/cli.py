@@ -49,6 +49,12 @@ _BENCHMARKS = {
         "sizes of a head",
         (64,),
     ),
+    "sage": _Benchmark(
+        "a training step of a two-layer GraphSAGE", _GRAPH, "features of every layer", (128,)
+    ),
+    "gat": _Benchmark(
+        "a training step of a two-layer GAT", _GRAPH, "features of every layer", (128,)
+    ),
 }
 
 _EXIT_WRONG_RESULT = 1

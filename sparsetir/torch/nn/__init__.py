@@ -15,6 +15,8 @@ from sparsetir.torch.nn._conv_layers import (
     SubMConv2d,
     SubMConv3d,
 )
+from sparsetir.torch.nn._gat import GATConv
+from sparsetir.torch.nn._gcn import GCNConv
 from sparsetir.torch.nn._pool_layers import (
     SparseAvgPool1d,
     SparseAvgPool2d,
@@ -23,10 +25,17 @@ from sparsetir.torch.nn._pool_layers import (
     SparseMaxPool2d,
     SparseMaxPool3d,
 )
+from sparsetir.torch.nn._rgcn import RGCNConv
+from sparsetir.torch.nn._sage import SAGEConv
+from sparsetir.torch.nn._sparse_linear import SparseLinear
 from sparsetir.torch.nn._sparse_modules import SparseModule, SparseSequential, ToDense
 from sparsetir.torch.nn._sparse_tensor import SparseConvTensor
 
 __all__ = [
+    "GATConv",
+    "GCNConv",
+    "RGCNConv",
+    "SAGEConv",
     "SparseAvgPool1d",
     "SparseAvgPool2d",
     "SparseAvgPool3d",
@@ -40,6 +49,7 @@ __all__ = [
     "SparseInverseConv1d",
     "SparseInverseConv2d",
     "SparseInverseConv3d",
+    "SparseLinear",
     "SparseMaxPool1d",
     "SparseMaxPool2d",
     "SparseMaxPool3d",

@@ -1,0 +1,139 @@
+"""What the GraphSAGE and GAT benchmarks share: a two-layer model's training step, beside PyG's."""
+
+import copy
+import importlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from sparsetir.bench._case import Call, Case
+from sparsetir.bench._check import Reference
+from sparsetir.bench._device import Device
+from sparsetir.bench._matrices import benchmark_matrices, torch_csr
+from sparsetir.bench._memory import peak_bytes
+from sparsetir.errors import InputError, ToolchainError
+
+# Takes the module that has the layers and the number of features, and gives one layer.
+Layer = Callable[[Any, int], Any]
+
+# Of an array's largest value. A ReLU at nearly 0 may fall on either side, which rules out less.
+_TOLERANCE = 2e-3
+
+
+class _Trainer:
+    """Two layers with a ReLU between them, cross entropy at every node, and Adam."""
+
+    def __init__(self, torch: Any, model: Any, x: Any, graph: Any, labels: Any) -> None:
+        self.torch, self.model = torch, copy.deepcopy(model).to(x)
+        self.x, self.graph, self.labels = x, graph, labels
+        self.optimiser = torch.optim.Adam(self.model.parameters(), 1e-3)
+
+    def step(self) -> None:
+        self._differentiate()
+        self.optimiser.step()
+
+    def outcome(self) -> list[Any]:
+        """The output, and each parameter's gradient."""
+        out = self._differentiate().detach()
+        return [out, *(value.grad for _, value in sorted(self.model.named_parameters()))]
+
+    def proof(self) -> Any:
+        return self.torch.cat([x.flatten() for x in self.outcome()])
+
+    def _differentiate(self) -> Any:
+        self.optimiser.zero_grad()
+        first, second = self.model
+        out = second(first(self.x, self.graph).relu(), self.graph)
+        self.torch.nn.functional.cross_entropy(out, self.labels).backward()
+        return out
+
+
+def training_cases(
+    layer: Layer, files: Sequence[str], feats: Sequence[int], device: Device, shows_memory: bool
+) -> Iterator[Case]:
+    if device.is_simulated:
+        raise InputError("a training step runs on cpu or cuda, not on cuda-sim")
+    if not device.can_run("torch_geometric"):
+        raise ToolchainError("this benchmark is checked by PyG. Run: pip install torch_geometric")
+    matrices = benchmark_matrices(files, device)
+    for name, matrix in matrices:
+        if matrix.shape[0] != matrix.shape[1]:
+            raise InputError(f"{name}: a graph's matrix must be square, not {matrix.shape}")
+    for name, matrix in matrices:
+        for feat in feats:
+            yield _case(name, matrix, layer, feat, device, shows_memory)
+
+
+def _case(
+    name: str,
+    matrix: scipy.sparse.csr_array,
+    layer: Layer,
+    feat: int,
+    device: Device,
+    shows_memory: bool,
+) -> Case:
+    torch, nodes = device.torch, matrix.shape[0]
+    torch.manual_seed(0)
+    model, theirs = (
+        torch.nn.ModuleList(layer(importlib.import_module(module), feat) for _ in range(2))
+        for module in ("sparsetir.torch.nn", "torch_geometric.nn")
+    )
+    theirs.load_state_dict(model.state_dict())
+    (x,) = device.random((nodes, feat))
+    labels = device.put(np.random.default_rng(0).integers(feat, size=nodes))
+    edge_index, graphs = _graphs(matrix, device)
+    ours = _Trainer(torch, model, x, edge_index, labels)
+    case = Case(
+        labels={"graph": name, "nodes": nodes, "edges": matrix.nnz, "feat": feat},
+        reference=_reference(_Trainer(torch, theirs, x.double(), edge_index, labels), device),
+        ours=ours.step,
+        proof=_Trainer(torch, model, x, edge_index, labels).proof,
+        peers={},
+    )
+    for peer, forms in graphs.items():
+        trainers = [_Trainer(torch, theirs, x, graph, labels) for graph in forms]
+        case.add_peer(peer, partial(_steps, trainers))
+    if shows_memory and case.peers:
+        ours.step()
+        least = min(peak_bytes(step, device) for steps in case.peers.values() for step in steps)
+        case.labels["peak MB"] = f"{peak_bytes(ours.step, device) / 1e6:.1f}"
+        case.labels["pyg peak MB"] = f"{least / 1e6:.1f}"
+        case.notes.append("A peak is the most that a step allocates; PyG's is its leanest path's.")
+    return case
+
+
+def _steps(trainers: Sequence[_Trainer]) -> list[Call]:
+    return [trainer.step for trainer in trainers]
+
+
+def _graphs(matrix: scipy.sparse.csr_array, device: Device) -> tuple[Any, dict[str, list[Any]]]:
+    """The edges in order of their sources, as data sets give them, and each form that PyG takes."""
+    from torch_geometric import EdgeIndex
+
+    # A row of the matrix is a target. PyG would take its values for weights.
+    matrix = scipy.sparse.csr_array(
+        (np.ones_like(matrix.data), matrix.indices, matrix.indptr), matrix.shape
+    )
+    by_source, by_target = (
+        device.put(np.stack(form.tocoo().coords[::-1]).astype(np.int64))
+        for form in (matrix.tocsc(), matrix)
+    )
+    cached = EdgeIndex(by_target, sparse_size=matrix.shape, sort_order="col").fill_cache_()
+    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+    return by_source, {
+        "pyg-edges": [by_source, by_target],
+        "pyg-EdgeIndex": [cached],
+        "pyg-csr": [torch_csr(matrix, np.int64, device)],
+    }
+
+
+def _reference(exact: _Trainer, device: Device) -> Reference:
+    arrays = [device.to_numpy(x).ravel() for x in exact.outcome()]
+    # A gradient that cancels to nothing is held to the scale of the others.
+    least = 1e-3 * max(abs(x).max() for x in arrays[1:])
+    bounds = [np.full(x.size, _TOLERANCE * max(abs(x).max(), least)) for x in arrays]
+    return Reference(np.concatenate(arrays), np.concatenate(bounds))

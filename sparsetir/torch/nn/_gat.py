@@ -1,0 +1,166 @@
+"""The graph attention layer of Veličković et al."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsetir.errors import InputError
+from sparsetir.ops._options import count
+from sparsetir.torch._tensors import require_tensor
+from sparsetir.torch.nn import _graph_parts as parts
+from sparsetir.torch.nn._gat_operator import ATTEND
+from sparsetir.torch.nn._graph import Loops
+from sparsetir.torch.nn._graph_operators import OVER_EDGES
+
+
+class GATConv(nn.Module):
+    """Each head sums a node's neighbours, weighted by the softmax of their edges' scores.
+
+    ``fill_value`` gives the new self loops their ``edge_attr``: a number, a tensor, or the name
+    of a reduction over the node's other incoming edges.
+    """
+
+    def __init__(
+        self,
+        in_channels: int | tuple[int, int],
+        out_channels: int,
+        heads: int = 1,
+        concat: bool = True,
+        negative_slope: float = 0.2,
+        dropout: float = 0.0,
+        add_self_loops: bool = True,
+        edge_dim: int | None = None,
+        fill_value: float | Tensor | str = "mean",
+        bias: bool = True,
+        residual: bool = False,
+        **others: Any,
+    ) -> None:
+        super().__init__()
+        parts.refuse_others(self, others, aggr=["add", "sum"])
+        if not 0 <= dropout <= 1:
+            raise InputError(f"dropout must be from 0 to 1, not {dropout}")
+        if not isinstance(fill_value, numbers.Real | Tensor):
+            parts.reducer(fill_value, "fill_value, unless a number or a tensor,")
+        self.in_channels, self.out_channels = in_channels, count(out_channels, "out_channels")
+        self.heads, self.concat, self.residual = count(heads, "heads"), concat, residual
+        self.negative_slope, self.dropout = float(negative_slope), dropout
+        self.add_self_loops, self.edge_dim, self.fill_value = add_self_loops, edge_dim, fill_value
+        c_sources, c_targets = parts.both(in_channels, "in_channels")
+        is_pair, width = isinstance(in_channels, tuple | list), heads * out_channels
+        total, has_edges = width if concat else out_channels, edge_dim is not None
+
+        def projection(is_wanted: bool, c_in: Any, c_out: int = width) -> Any:
+            return parts.linear(c_in, c_out, is_glorot=True) if is_wanted else None
+
+        self.lin = projection(not is_pair, c_sources)
+        self.lin_src, self.lin_dst = projection(is_pair, c_sources), projection(is_pair, c_targets)
+        self.lin_edge = projection(has_edges, edge_dim)
+        self.res = projection(residual, c_targets, total)
+        for name, is_wanted in (("att_src", True), ("att_dst", True), ("att_edge", has_edges)):
+            vectors = parts.optional_parameter(is_wanted, 1, heads, out_channels)
+            self.register_parameter(name, vectors)
+        self.register_parameter("bias", parts.optional_parameter(bias, total))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for layer in self.children():
+            layer.reset_parameters()
+        for vectors in (self.att_src, self.att_dst, self.att_edge):
+            parts.glorot(vectors)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(
+        self,
+        x: Tensor | parts.Pair,
+        edge_index: Tensor,
+        edge_attr: Tensor | None = None,
+        size: tuple[int, int] | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Tensor | tuple[Tensor, tuple[Tensor, Tensor]]:
+        """With ``return_attention_weights``, also the edges used and their ``[edges, heads]``."""
+        edges, (sources, targets) = parts.checked_edges(edge_index), parts.both(x, "x")
+        features, src, dst = self._projected(sources, targets, size)
+        looped = min(src.shape[0], dst.shape[0]) if self.add_self_loops else 0
+        tensors = [edges, features.unflatten(1, (self.heads, -1)), src, dst]
+        has_bias = edge_attr is not None and self.lin_edge is not None
+        if has_bias:
+            tensors.append(self._edge_scores(edges, edge_attr, dst.shape[0], looped).to(src.dtype))
+        has_dropout = self.training and self.dropout > 0
+        if has_dropout:
+            ones = src.new_ones(edges.shape[1] + looped, self.heads)
+            tensors.append(nn.functional.dropout(ones, self.dropout, inplace=True))
+        loops = Loops.REPLACED if self.add_self_loops else Loops.KEPT
+        flags = [1 if flag else 0 for flag in (has_bias, has_dropout, return_attention_weights)]
+        results = ATTEND(tensors, [loops.value, looped, *flags], [self.negative_slope])
+
+        out = results[0].flatten(1) if self.concat else results[0].mean(1)
+        if self.res is not None and targets is not None:
+            out = out + self.res(targets)
+        # The backward pass reads the operator's result, which the caller may not edit in place.
+        out = out.clone() if self.bias is None else out + self.bias
+        return (out, self._shown(edges, results[1], looped)) if return_attention_weights else out
+
+    def _projected(
+        self, sources: Tensor, targets: Tensor | None, size: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The sources' features, and what sources and targets add to their edges' scores."""
+        lin_src, lin_dst = (
+            (self.lin_src, self.lin_dst) if self.lin is None else (self.lin, self.lin)
+        )
+        features = lin_src(parts.checked_features(sources, parts.width_in(lin_src)))
+        if targets is not None:
+            parts.checked_features(targets, parts.width_in(lin_dst), "the targets' x")
+        rows = parts.target_count(sources, targets, size)
+        if targets is sources and self.lin is not None:
+            return features, *_scores(features, self.att_src, self.att_dst)
+        (src,) = _scores(features, self.att_src)
+        if targets is None:
+            return features, src, src.new_zeros(rows, self.heads)
+        return features, src, _scores(lin_dst(targets), self.att_dst)[0]
+
+    def _edge_scores(self, edges: Tensor, attributes: Any, rows: int, looped: int) -> Tensor:
+        if require_tensor(attributes, "edge_attr").dim() == 1:
+            attributes = attributes[:, None]
+        width = parts.width_in(self.lin_edge)
+        if attributes.shape != (edges.shape[1], attributes.shape[-1] if width < 0 else width):
+            raise InputError(
+                f"edge_attr must have shape [{edges.shape[1]}, {self.edge_dim}], "
+                f"not {list(attributes.shape)}"
+            )
+        if self.add_self_loops:
+            if isinstance(self.fill_value, str):
+                reduce = parts.reducer(self.fill_value)
+                fill = OVER_EDGES.apply([edges, attributes], rows, reduce)[:looped]
+            else:
+                fill = torch.as_tensor(
+                    self.fill_value, dtype=attributes.dtype, device=attributes.device
+                )
+            attributes = torch.cat([attributes, fill.expand(looped, attributes.shape[1])])
+        if width < 0:
+            self.lin_edge(attributes[:0])
+        # Joining the two linear maps first spares an array of [edges, heads, channels].
+        weight = self.lin_edge.weight.unflatten(0, (self.heads, -1))
+        return nn.functional.linear(attributes, (weight * self.att_edge[0, :, :, None]).sum(1))
+
+    def _shown(self, edges: Tensor, weights: Tensor, looped: int) -> tuple[Tensor, Tensor]:
+        if not self.add_self_loops:
+            return edges, weights.clone()
+        nodes = torch.arange(looped, dtype=edges.dtype, device=edges.device)
+        is_used = torch.cat([edges[0] != edges[1], torch.ones_like(nodes, dtype=torch.bool)])
+        return torch.cat([edges, nodes.expand(2, -1)], 1)[:, is_used], weights[is_used]
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.out_channels}, heads={self.heads}"
+
+
+def _scores(features: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+    """Each head's dot product with each of ``vectors``, in one pass over the features."""
+    dtype, heads = parts.sum_dtype(features), vectors[0].shape[1]
+    diagonal = torch.eye(heads, dtype=dtype, device=features.device)[:, :, None]
+    blocks = (diagonal * torch.stack(vectors).to(dtype)).flatten(2).flatten(0, 1)
+    with torch.autocast(features.device.type, enabled=False):
+        scores = nn.functional.linear(features.to(dtype), blocks)
+    return tuple(part.contiguous() for part in scores.split(heads, 1))

@@ -1,0 +1,88 @@
+"""The graph convolution of Kipf and Welling."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsetir.errors import InputError
+from sparsetir.ops._options import count
+from sparsetir.torch._tensors import require_tensor
+from sparsetir.torch.nn import _graph_parts as parts
+from sparsetir.torch.nn._graph import Loops
+from sparsetir.torch.nn._graph_operators import NORMALISED, OVER_NEIGHBOURS, WEIGHTED
+
+
+class GCNConv(nn.Module):
+    """``D^-1/2 (A + I) D^-1/2 X W + b``, where ``D`` holds the weighted in-degrees.
+
+    ``cached`` changes nothing: a graph's plan is always kept, and is never used for another.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        improved: bool = False,
+        cached: bool = False,
+        add_self_loops: bool | None = None,
+        normalize: bool = True,
+        bias: bool = True,
+        **others: Any,
+    ) -> None:
+        super().__init__()
+        parts.refuse_others(self, others, aggr=["add", "sum"])
+        if add_self_loops and not normalize:
+            raise InputError("add_self_loops=True needs normalize=True")
+        self.in_channels, self.out_channels = in_channels, count(out_channels, "out_channels")
+        self.improved, self.cached, self.normalize = improved, cached, normalize
+        self.add_self_loops = normalize if add_self_loops is None else add_self_loops
+        self.lin = parts.linear(in_channels, out_channels, is_glorot=True)
+        self.register_parameter("bias", parts.optional_parameter(bias, out_channels))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self.lin.reset_parameters()
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
+        edges = parts.checked_edges(edge_index)
+        x = self.lin(parts.checked_features(x, parts.width_in(self.lin), is_batched=True))
+        out = parts.over_nodes(lambda x: self._propagate(x, edges, edge_weight), x)
+        return out if self.bias is None else out + self.bias
+
+    def _propagate(self, x: Tensor, edges: Tensor, weights: Tensor | None) -> Tensor:
+        if weights is not None:
+            return self._weighted(x.to(parts.sum_dtype(x)), edges, weights).to(x.dtype)
+        if not self.normalize:
+            return OVER_NEIGHBOURS.apply([edges, x], x.shape[0], "sum")
+        # PyG too leaves the loops of an unweighted graph at 1, even if `improved`.
+        loops = Loops.REPLACED if self.add_self_loops else Loops.KEPT
+        return NORMALISED.apply([edges, x], x.shape[0], "sum", loops.value)
+
+    def _weighted(self, x: Tensor, edges: Tensor, weights: Tensor) -> Tensor:
+        if require_tensor(weights, "edge_weight").shape not in (
+            edges.shape[1:],
+            (edges.shape[1], 1),
+        ):
+            raise InputError(
+                f"edge_weight must have shape [{edges.shape[1]}], not {list(weights.shape)}"
+            )
+        weights, nodes, loops = weights.flatten().to(x.dtype), x.shape[0], Loops.KEPT
+        if self.add_self_loops:
+            weights = torch.cat([weights, weights.new_full((nodes,), 2 if self.improved else 1)])
+            loops = Loops.PREFERRED
+
+        def product(dense: Tensor) -> Tensor:
+            return WEIGHTED.apply([edges, dense, weights], nodes, "sum", loops.value)
+
+        if not self.normalize:
+            return product(x)
+        degrees = product(x.new_ones(nodes, 1))
+        # The inner mask keeps an infinite derivative out of the gradient.
+        scales = degrees.masked_fill(degrees == 0, 1).rsqrt().masked_fill(degrees == 0, 0)
+        return scales * product(scales * x)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.out_channels}"

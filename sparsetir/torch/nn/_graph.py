@@ -1,0 +1,79 @@
+"""From an ``edge_index`` to rows of edges, which all the layers over it share."""
+
+import enum
+from typing import NamedTuple
+
+import numpy as np
+
+from sparsetir.formats._entries import Entries, from_coordinates, index_type, require_below
+from sparsetir.runtime.arrays import frozen
+from sparsetir.torch._plan_cache import Structure
+
+# What a plan holds for each node and edge: indices and values, and those of the transpose.
+_PLAN_BYTES = 24
+
+
+class Loops(enum.IntEnum):
+    """What becomes of the given self loops when each node is to have one."""
+
+    KEPT = 0
+    REPLACED = 1
+    # A node's last given loop stands in for its new one.
+    PREFERRED = 2
+
+
+class Layout(NamedTuple):
+    """The first ``looped`` nodes get a self loop. These are numbered after the given edges."""
+
+    targets: int
+    sources: int
+    loops: int = 0
+    looped: int = 0
+
+
+class Graph(NamedTuple):
+    """A row for each target. Entry ``p`` is edge number ``places[p]`` of ``count``."""
+
+    entries: Entries
+    places: np.ndarray
+    count: int
+
+    @property
+    def plan_bytes(self) -> int:
+        return plan_bytes(self.count, *self.entries.shape)
+
+
+def plan_bytes(*counts: int) -> int:
+    """An estimate, for a plan over so many edges and nodes."""
+    return _PLAN_BYTES * sum(counts)
+
+
+def ends_of(structure: Structure, targets: int, sources: int) -> tuple[np.ndarray, np.ndarray]:
+    """The checked rows of the ``edge_index`` that is the structure's first tensor."""
+    start, end = structure.tensors[0].cpu().numpy()
+    require_below(start, sources, "edge_index[0]")
+    require_below(end, targets, "edge_index[1]")
+    return start, end
+
+
+def graph_of(structure: Structure, layout: Layout) -> Graph:
+    return structure.get(layout, lambda: _sorted(structure, layout), lambda g: 2 * g.places.nbytes)
+
+
+def _sorted(structure: Structure, layout: Layout) -> Graph:
+    sources, targets = ends_of(structure, layout.targets, layout.sources)
+    count = sources.size + layout.looped
+    idtype = index_type(count)
+    places = np.arange(sources.size, dtype=idtype)
+    if layout.loops != Loops.KEPT:
+        is_loop, nodes = sources == targets, np.arange(layout.looped)
+        loops = nodes + sources.size
+        if layout.loops == Loops.PREFERRED:
+            last = np.full(layout.looped, -1)
+            np.maximum.at(last, sources[is_loop], places[is_loop])
+            loops = np.where(last < 0, loops, last)
+        pairs = (sources, nodes), (targets, nodes), (places, loops)
+        sources, targets, places = (np.concatenate([old[~is_loop], new]) for old, new in pairs)
+    entries = from_coordinates((layout.targets, layout.sources), targets, sources, "edge_index")
+    places = frozen(entries.in_row_order(places), idtype)
+    return Graph(Entries(entries.shape, entries.indptr, entries.indices), places, count)

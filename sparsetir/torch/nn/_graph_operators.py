@@ -1,0 +1,127 @@
+"""The sums over neighbours that graph layers take. Each looks its plan up when it runs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsetir.formats import Format
+from sparsetir.formats._entries import Entries, from_coordinates
+from sparsetir.ops import SpMM
+from sparsetir.ops._spmm import REDUCERS
+from sparsetir.torch._library import Numbers, Operator
+from sparsetir.torch._plan_cache import PLANS, Structure
+from sparsetir.torch._tensors import options_for
+from sparsetir.torch.nn._graph import Layout, ends_of, graph_of, plan_bytes
+
+
+class Planned(Operator):
+    """Runs the plan that ``make(structure, inputs, rows, reduce, *settings)`` gives.
+
+    The first ``structures`` tensors are the structure, and the others the plan's inputs. The
+    result has ``rows`` rows, and is as wide as the input at ``like``.
+    """
+
+    def __init__(
+        self, name: str, make: Callable[..., Any], structures: int = 1, like: int = 0
+    ) -> None:
+        super().__init__(name)
+        self._make, self._structures, self._like = make, structures, structures + like
+
+    def apply(self, tensors: Sequence[Tensor], rows: int, reduce: str, *settings: int) -> Tensor:
+        return self(tensors, [rows, REDUCERS.index(reduce), *settings])[0]
+
+    def results(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
+        like = tensors[self._like]
+        return [like.new_empty((numbers[0][0], like.shape[-1]))]
+
+    def kept(self, numbers: Numbers) -> Sequence[int]:
+        return (0,) if REDUCERS[numbers[0][1]] in ("max", "min") else ()
+
+    def forward(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
+        return self._plan(tensors, numbers)._forward(*tensors[self._structures :])
+
+    def backward(
+        self,
+        grads: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        needs: Sequence[bool],
+        numbers: Numbers,
+    ) -> Sequence[Tensor | None]:
+        plan, first = self._plan(tensors, numbers), self._structures
+        return [None] * first + plan._backward(grads[0], tensors[first:], kept, needs[first:])
+
+    def _plan(self, tensors: Sequence[Tensor], numbers: Numbers) -> Any:
+        structure, inputs = (
+            PLANS.structure(*tensors[: self._structures]),
+            tensors[self._structures :],
+        )
+        rows, reduce, *settings = numbers[0]
+        shapes, x = [x.shape for x in inputs], inputs[0]
+        return structure.get(
+            (self.name, *numbers[0], *shapes, x.device, *options_for(x).values()),
+            lambda: self._make(structure, inputs, rows, REDUCERS[reduce], *settings),
+            lambda _: plan_bytes(tensors[0].shape[-1], rows, len(x)),
+        )
+
+
+def spmm_for(x: Tensor, entries: Entries, reduce: str, values: np.ndarray | None = None) -> SpMM:
+    values = np.ones(entries.nnz, np.float32) if values is None else values
+    return SpMM(Format(entries, values, []), x.shape[1], reduce, **options_for(x))
+
+
+def _over_neighbours(
+    structure: Structure, inputs: Sequence[Tensor], rows: int, reduce: str
+) -> SpMM:
+    (x,) = inputs
+    return spmm_for(x, graph_of(structure, Layout(rows, len(x))).entries, reduce)
+
+
+def _normalised(
+    structure: Structure, inputs: Sequence[Tensor], rows: int, reduce: str, loops: int
+) -> SpMM:
+    """An edge is divided by the square roots of the in-degrees at both of its ends."""
+    entries = graph_of(structure, Layout(rows, rows, loops, rows if loops else 0)).entries
+    degrees = entries.lengths
+    scales = np.where(degrees > 0, np.maximum(degrees, 1) ** -0.5, 0)
+    return spmm_for(inputs[0], entries, reduce, scales.repeat(degrees) * scales[entries.indices])
+
+
+class _Weighted:
+    """Takes ``x``, and a weight for each given edge and then for each new loop."""
+
+    def __init__(
+        self, structure: Structure, inputs: Sequence[Tensor], rows: int, reduce: str, loops: int
+    ) -> None:
+        graph = graph_of(structure, Layout(rows, rows, loops, rows if loops else 0))
+        self._spmm = spmm_for(inputs[0], graph.entries, reduce)
+        self._places = torch.tensor(graph.places, dtype=torch.long, device=inputs[0].device)
+
+    def _forward(self, x: Tensor, weights: Tensor) -> list[Tensor]:
+        return self._spmm._forward(x, weights.index_select(0, self._places))
+
+    def _backward(
+        self, grad: Tensor, inputs: Sequence[Tensor], kept: Any, needs: Sequence[bool]
+    ) -> list[Tensor | None]:
+        x, weights = inputs
+        found = self._spmm._backward(grad, (x, weights.index_select(0, self._places)), kept, needs)
+        if needs[1]:
+            found[1] = weights.new_zeros(weights.shape).index_copy_(0, self._places, found[1])
+        return found
+
+
+def _over_edges(structure: Structure, inputs: Sequence[Tensor], rows: int, reduce: str) -> SpMM:
+    """Joins the attributes of the edges into each node, self loops aside."""
+    sources, targets = ends_of(structure, rows, 2**62)
+    edges = np.flatnonzero(sources != targets)
+    entries = from_coordinates((rows, sources.size), targets[edges], edges, "edge_index")
+    return spmm_for(inputs[0], entries, reduce)
+
+
+OVER_NEIGHBOURS = Planned("over_neighbours", _over_neighbours)
+NORMALISED = Planned("normalised_neighbours", _normalised)
+WEIGHTED = Planned("weighted_neighbours", _Weighted)
+OVER_EDGES = Planned("over_edges", _over_edges)

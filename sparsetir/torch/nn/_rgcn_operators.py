@@ -1,0 +1,99 @@
+"""The sums over typed edges that ``RGCNConv`` takes.
+
+Each structure starts with ``edge_index`` and ``edge_type``. A group is the edges of one relation
+into one node, and is what ``aggr`` joins.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsetir.formats._entries import from_coordinates, require_below
+from sparsetir.ops import RGCN, SpMM
+from sparsetir.torch._plan_cache import Structure
+from sparsetir.torch._tensors import options_for
+from sparsetir.torch.nn._graph import ends_of
+from sparsetir.torch.nn._graph_operators import Planned, spmm_for
+
+
+class _Typed(NamedTuple):
+    sources: np.ndarray
+    targets: np.ndarray
+    relations: np.ndarray
+    groups: np.ndarray
+
+    def shares(self) -> np.ndarray:
+        """Each edge's weight in the mean of its group."""
+        return 1 / np.bincount(self.groups)[self.groups]
+
+
+def _typed(structure: Structure, targets: int, sources: int, relations: int) -> _Typed:
+    def make() -> _Typed:
+        start, end = ends_of(structure, targets, sources)
+        kinds = structure.tensors[1].cpu().numpy()
+        require_below(kinds, relations, "edge_type")
+        keys = end.astype(np.int64) * relations + kinds
+        return _Typed(start, end, kinds, np.unique(keys, return_inverse=True)[1])
+
+    return structure.get((_Typed, targets, sources, relations), make, lambda x: 4 * x.groups.nbytes)
+
+
+class _OverRelations:
+    """Takes ``x``, padded to as many rows as the result has, and the relations' weights."""
+
+    def __init__(
+        self, structure: Structure, inputs: Sequence[Tensor], rows: int, reduce: str, *nodes: int
+    ) -> None:
+        x, weight = inputs
+        edges = _typed(structure, nodes[0], nodes[1], len(weight))
+        self._plan = RGCN(*edges[:3], rows, *weight.shape, **options_for(x))
+        is_mean = reduce == "mean"
+        self._values = [torch.from_numpy(edges.shares()).to(x)] if is_mean else []
+
+    def _forward(self, *inputs: Tensor) -> list[Tensor]:
+        return self._plan._forward(*inputs, *self._values)
+
+    def _backward(
+        self, grad: Tensor, inputs: Sequence[Tensor], kept: Any, needs: Sequence[bool]
+    ) -> list[Tensor | None]:
+        return self._plan._backward(grad, [*inputs, *self._values], kept, needs)
+
+
+def _into_groups(
+    structure: Structure, inputs: Sequence[Tensor], rows: int, reduce: str, *sizes: int
+) -> SpMM:
+    """A compiled graph cannot count the groups, so there are rows for as many as there may be."""
+    edges = _typed(structure, *sizes)
+    entries = from_coordinates((rows, len(inputs[0])), edges.groups, edges.sources, "edge_index")
+    return spmm_for(inputs[0], entries, reduce)
+
+
+def _from_groups(
+    structure: Structure, inputs: Sequence[Tensor], rows: int, reduce: str, *nodes: int
+) -> RGCN:
+    x, weight = inputs
+    edges = _typed(structure, nodes[0], nodes[1], len(weight))
+    groups, firsts = np.unique(edges.groups, return_index=True)
+    ends = groups, edges.targets[firsts], edges.relations[firsts]
+    return RGCN(*ends, rows, *weight.shape, **options_for(x))
+
+
+def _over_ids(
+    structure: Structure, inputs: Sequence[Tensor], rows: int, reduce: str, relations: int
+) -> SpMM:
+    """The structure ends with an id for each source, which picks a row of each relation's weight."""
+    (weight,), ids = inputs, structure.tensors[2].cpu().numpy()
+    edges, known = _typed(structure, rows, ids.size, relations), len(weight) // relations
+    require_below(ids, known, "x")
+    columns = edges.relations.astype(np.int64) * known + ids[edges.sources]
+    entries = from_coordinates((rows, len(weight)), edges.targets, columns, "edge_index")
+    return spmm_for(weight, entries, "sum", edges.shares() if reduce == "mean" else None)
+
+
+OVER_RELATIONS = Planned("over_relations", _OverRelations, structures=2, like=1)
+INTO_GROUPS = Planned("into_groups", _into_groups, structures=2)
+FROM_GROUPS = Planned("from_groups", _from_groups, structures=2, like=1)
+OVER_IDS = Planned("over_ids", _over_ids, structures=3)
