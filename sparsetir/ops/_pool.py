@@ -43,7 +43,7 @@ class Settings:
 
 
 def scheduled(settings: Settings) -> PrimFunc:
-    return csr.schedule(settings.program(), settings.channels, 0, settings.options)
+    return csr.schedule(settings.program(), settings.channels, csr.Tiling(), settings.options)
 
 
 class SparsePool(Plan):
