@@ -96,7 +96,8 @@ class _Inner:
             return span
         if any(rewrite.uses(load, self.extents) for load in rewrite.find(start, Load)):
             return whole
-        covered = prover.relax(start, self.extents)
+        ranges = {var: self.extents[var] for var in rewrite.used_vars(start) if var in self.extents}
+        covered = prover.relax(start, ranges)
         return whole if covered is None else (covered[0], prover.simplify(covered[1] + extent - 1))
 
 
