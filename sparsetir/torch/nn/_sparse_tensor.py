@@ -1,6 +1,5 @@
 """Features at the occupied sites of a batch of grids."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,7 +61,7 @@ class SparseConvTensor:
         for name, value in vars(self).items():
             setattr(result, name, value)
         result.features, result.indice_dict = feature, dict(self.indice_dict)
-        result.spatial_shape = copy.copy(self.spatial_shape)
+        result.spatial_shape = list(self.spatial_shape)
         result._check_arrays()
         return result
 
