@@ -59,7 +59,7 @@ class SpMM:
         with self._together():
             if ends[-1] != entries.shape[1]:
                 raise InputError(
-                    f"rows has {entries.shape[1]} columns, but the processes own {ends[-1]} rows of X"
+                    f"rows has {entries.shape[1]} columns, but the processes own {ends[-1]} rows"
                 )
             boundary, local = _renumbered(entries, start, self.owned)
             plan = ops.SpMM(Format(local, values, []), feat, reduce, **options)

@@ -28,7 +28,7 @@ def panel_for(cols: int, nnz: int, feat: int, options: Options) -> int:
 
 @dataclass(frozen=True)
 class Tiling:
-    """``tile`` features are summed at once, and ``ahead`` entries loaded early. 0 is the default."""
+    """``tile`` features are summed at once, ``ahead`` entries are loaded early. 0 means usual."""
 
     panel: int = 0
     tile: int = 0
