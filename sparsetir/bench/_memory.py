@@ -1,6 +1,7 @@
 """Measures the memory that a call takes."""
 
 import itertools
+import os
 import tracemalloc
 
 from sparsetir.bench._case import Call
@@ -15,6 +16,8 @@ def peak_bytes(call: Call, device: Device) -> int:
         before = torch.cuda.memory_allocated()
         call()
         return torch.cuda.max_memory_allocated() - before
+    # Above its highest level, the profiler stops announcing each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         # torch's profiler does not see NumPy's arrays, in which kernels keep their temporaries.
         tracemalloc.start()

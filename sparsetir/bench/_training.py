@@ -4,7 +4,6 @@ import copy
 import importlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,8 @@ Layer = Callable[[Any, int], Any]
 
 # Of an array's largest value. A ReLU at nearly 0 may fall on either side, which rules out less.
 _TOLERANCE = 2e-3
+# A step of PyG's can take seconds, so only its paths that did best in a trial are timed in full.
+_FINALISTS, _CLOSE = 2, 2.0
 
 
 class _Trainer:
@@ -35,9 +36,14 @@ class _Trainer:
     def step(self) -> None:
         self._differentiate()
         self.optimiser.step()
+        self.optimiser.zero_grad()
+
+    def steps(self) -> list[Call]:
+        return [self.step]
 
     def outcome(self) -> list[Any]:
         """The output, and each parameter's gradient."""
+        self.optimiser.zero_grad()
         out = self._differentiate().detach()
         return [out, *(value.grad for _, value in sorted(self.model.named_parameters()))]
 
@@ -45,7 +51,6 @@ class _Trainer:
         return self.torch.cat([x.flatten() for x in self.outcome()])
 
     def _differentiate(self) -> Any:
-        self.optimiser.zero_grad()
         first, second = self.model
         out = second(first(self.x, self.graph).relu(), self.graph)
         self.torch.nn.functional.cross_entropy(out, self.labels).backward()
@@ -94,23 +99,26 @@ def _case(
         proof=_Trainer(torch, model, x, edge_index, labels).proof,
         peers={},
     )
-    for peer, forms in graphs.items():
-        trainers = [_Trainer(torch, theirs, x, graph, labels) for graph in forms]
-        case.add_peer(peer, partial(_steps, trainers))
-    if shows_memory and case.peers:
+    for form, graph in graphs.items():
+        case.add_peer(form, _Trainer(torch, theirs, x, graph, labels).steps)
+    steps = {form: case.peers.pop(form)[0] for form in list(case.peers)}
+    if shows_memory and steps:
         ours.step()
-        least = min(peak_bytes(step, device) for steps in case.peers.values() for step in steps)
+        least = min(peak_bytes(step, device) for step in steps.values())
         case.labels["peak MB"] = f"{peak_bytes(ours.step, device) / 1e6:.1f}"
         case.labels["pyg peak MB"] = f"{least / 1e6:.1f}"
         case.notes.append("A peak is the most that a step allocates; PyG's is its leanest path's.")
+    if steps:
+        trials = {form: device.seconds(step, 1) for form, step in steps.items()}
+        best = sorted(trials, key=trials.__getitem__)[:_FINALISTS]
+        close = [form for form in best if trials[form] < _CLOSE * trials[best[0]]]
+        case.peers["pyg"] = [steps[form] for form in close]
+        times = ", ".join(f"{form} {seconds * 1e3:.0f}" for form, seconds in trials.items())
+        case.notes.append(f"One trial of each PyG path on {name}, feat {feat}, in ms: {times}.")
     return case
 
 
-def _steps(trainers: Sequence[_Trainer]) -> list[Call]:
-    return [trainer.step for trainer in trainers]
-
-
-def _graphs(matrix: scipy.sparse.csr_array, device: Device) -> tuple[Any, dict[str, list[Any]]]:
+def _graphs(matrix: scipy.sparse.csr_array, device: Device) -> tuple[Any, dict[str, Any]]:
     """The edges in order of their sources, as data sets give them, and each form that PyG takes."""
     from torch_geometric import EdgeIndex
 
@@ -125,9 +133,10 @@ def _graphs(matrix: scipy.sparse.csr_array, device: Device) -> tuple[Any, dict[s
     cached = EdgeIndex(by_target, sparse_size=matrix.shape, sort_order="col").fill_cache_()
     warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
     return by_source, {
-        "pyg-edges": [by_source, by_target],
-        "pyg-EdgeIndex": [cached],
-        "pyg-csr": [torch_csr(matrix, np.int64, device)],
+        "edge_index": by_source,
+        "edge_index by target": by_target,
+        "EdgeIndex": cached,
+        "CSR adj_t": torch_csr(matrix, np.int64, device),
     }
 
 

@@ -242,10 +242,13 @@ def test_a_new_graph_is_planned_and_not_compiled(device, name):
     torch.compiler.reset()
     layer, counter = layer_of(name).to(device), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
+    compilations = []
     for nodes, edges in [(9, 24), (9, 24), (13, 31)]:
         args = arguments(name, nodes, edges)
         torch.testing.assert_close(outcome(compiled, args, device), outcome(layer, args, device))
-    assert counter.frame_count == 1
+        compilations.append(counter.frame_count)
+    # torch may trace the first call twice, to fix the value of a float.
+    assert 0 < compilations[0] == compilations[-1]
 
 
 @every_layer

@@ -84,7 +84,7 @@ def _from_groups(
 def _over_ids(
     structure: Structure, inputs: Sequence[Tensor], rows: int, reduce: str, relations: int
 ) -> SpMM:
-    """The structure ends with an id for each source, which picks a row of each relation's weight."""
+    """The structure ends with an id for each source, which picks a row of each weight."""
     (weight,), ids = inputs, structure.tensors[2].cpu().numpy()
     edges, known = _typed(structure, rows, ids.size, relations), len(weight) // relations
     require_below(ids, known, "x")

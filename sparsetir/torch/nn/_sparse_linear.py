@@ -14,7 +14,7 @@ from sparsetir.torch.nn._sparse_linear_operator import MULTIPLY
 
 
 class SparseLinear(nn.Module):
-    """``x @ W.T + bias``, where ``W`` is CSR: the buffers ``indptr`` and ``indices``, and ``values``.
+    """``x @ W.T + bias``, where ``W`` is CSR, held in ``indptr``, ``indices`` and ``values``.
 
     ``W`` has an entry where ``mask``, ``[out_features, in_features]``, is not 0. With a
     ``sparsity`` instead, that share of the entries is left out at random.
