@@ -13,7 +13,7 @@ from sparsetir.errors import (
 )
 
 if TYPE_CHECKING:
-    from sparsetir import formats, io, ops, runtime, schedule, script, transform
+    from sparsetir import formats, io, ops, runtime, schedule, script, transform, tune
     from sparsetir import torch as torch
     from sparsetir._autodiff import grad
     from sparsetir.backend import build
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Loaded on first use, so that sparsetir.runtime works without TVM.
-_SUBPACKAGES = ("formats", "io", "ir", "ops", "runtime", "schedule", "script", "transform")
+_SUBPACKAGES = ("formats", "io", "ir", "ops", "runtime", "schedule", "script", "transform", "tune")
 # Left out of __all__, since a star import would then need torch.
 _OPTIONAL = ("torch",)
 _HOMES = {
@@ -87,6 +87,7 @@ __all__ = [
     "script",
     "specialize_buffer",
     "transform",
+    "tune",
 ]
 
 

@@ -13,15 +13,13 @@ import pytest
 import torch
 
 from sparsetir import sim
-from sparsetir._toolchain.nvcc import compile_library
-from sparsetir.backend.cuda.executors import SimulatedExecutor, choose_arch
+from sparsetir.backend.cuda.executors import GpuExecutor, SimulatedExecutor, choose_arch
 from sparsetir.runtime.cuda import on_current_stream
-from sparsetir.runtime.native import NativeExecutor
 
 
 @functools.cache
 def _native(source):
-    return NativeExecutor(compile_library(source, choose_arch(None, True)), source, "cuda")
+    return GpuExecutor(source, choose_arch(None, True))
 
 
 def _run_on_gpu(executor, args, regions):

@@ -8,6 +8,7 @@ from sparsetir.backend.cuda.executors import GpuExecutor, SimulatedExecutor, cho
 from sparsetir.errors import InputError
 from sparsetir.ir.program import only_function
 from sparsetir.runtime import Kernel
+from sparsetir.runtime.hardware import needs_of
 from sparsetir.runtime.native import NativeExecutor
 
 __all__ = ["build"]
@@ -27,8 +28,8 @@ def build(func_or_mod: PrimFunc | IRModule, target: str = "cpu", arch: str | Non
         if arch is not None:
             raise InputError(f"arch names a GPU, but the target is {target!r}")
         artifact, library = cpu_artifact(func)
-        executor = NativeExecutor(library, artifact.source, "cpu")
-        # Loaded now, so that the kernel outlives its file in the cache.
+        executor = NativeExecutor(library.read_bytes(), artifact.source, "cpu", needs_of(None))
+        # Loaded now, so that a fault shows here, and a first call is as quick as the next.
         _ = executor.entry
         return Kernel(artifact.signature, executor)
     arch = choose_arch(arch, needs_gpu=target == "cuda")

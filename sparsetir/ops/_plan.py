@@ -2,6 +2,8 @@
 
 import abc
 import functools
+import numbers
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,11 +16,17 @@ from sparsetir.backend import build, target_name
 from sparsetir.errors import InputError
 from sparsetir.ops import _spec
 from sparsetir.ops._options import count, options_of
+from sparsetir.ops._recording import record, watched
+from sparsetir.ops._tuning import tuned
 from sparsetir.runtime import Kernel, arrays, workspace
+from sparsetir.runtime.archive import save_plan
+from sparsetir.runtime.replay import Recording, Slot
 from sparsetir.runtime.views import view_of
+from sparsetir.tune._search import BUDGET
 
 # Takes the settings on which a kernel depends, and gives the scheduled function.
 Recipe = Callable[..., PrimFunc]
+_EXPORTED = ("operator", "dtype", "target", "shape", "nnz", "out_coords", "out_shape")
 
 
 class Common(TypedDict, total=False):
@@ -27,7 +35,7 @@ class Common(TypedDict, total=False):
     dtype: Any
     target: str
     deterministic: bool
-    tune: bool
+    tune: bool | float
     kernels: Mapping[str, Any] | None
     arch: str | None
     config: Mapping[str, int] | None
@@ -49,11 +57,23 @@ def _scheduled(recipe: Recipe, settings: tuple[Any, ...]) -> PrimFunc:
 
 
 @functools.lru_cache(maxsize=256)
-def built(recipe: Recipe, settings: tuple[Any, ...], target: str, arch: str | None) -> Kernel:
+def _built(recipe: Recipe, settings: tuple[Any, ...], target: str, arch: str | None) -> Kernel:
     return build(_scheduled(recipe, settings), target, arch)
 
 
-class Plan(abc.ABC):
+def built(recipe: Recipe, settings: tuple[Any, ...], target: str, arch: str | None) -> Kernel:
+    return watched(_built(recipe, settings, target, arch))
+
+
+class _Tuning(abc.ABCMeta):
+    """Tuning needs a finished plan, and may choose another in its place."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        plan = super().__call__(*args, **kwargs)
+        return tuned(plan, plan._budget) if plan._budget and plan.target != "cuda-sim" else plan
+
+
+class Plan(metaclass=_Tuning):
     """An operator for one structure. Its kernels serve every structure, and are built once.
 
     A subclass checks its arguments, calls ``_define`` for each kernel, and then ``_ready``.
@@ -76,13 +96,14 @@ class Plan(abc.ABC):
         dtype: Any = "float32",
         target: str = "cpu",
         deterministic: bool = False,
-        tune: bool = False,
+        tune: bool | float = False,
         kernels: Mapping[str, Any] | None = None,
         arch: str | None = None,
         config: Mapping[str, int] | None = None,
     ) -> None:
-        if tune:
-            raise InputError("this release has no autotuner, so tune must be False")
+        if tune and (not isinstance(tune, numbers.Real) or not tune > 0 or kernels):
+            raise InputError("tune must be True or a budget in seconds, and excludes kernels")
+        self._budget = BUDGET if tune is True else float(tune or 0)
         self._options = options_of(dtype, target, deterministic)
         self.dtype, self.target = self._options.dtype, target_name(target)
         self.deterministic, self._arch = self._options.deterministic, arch
@@ -130,6 +151,39 @@ class Plan(abc.ABC):
     def workspace_size(self) -> int:
         """The most bytes that a call needs besides its arguments and its result."""
         return self._workspace_size(lambda role: self._kernel(role)._on_paper())
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file for ``sparsetir.runtime.load``, with the kernels and the structure."""
+        slots, least = self._slots(), len(self._inputs) - self._optional_inputs
+        calls = [self._recorded("__call__", slots[:n]) for n in range(least, len(slots) + 1)]
+        own = {name: getattr(self, name) for name in _EXPORTED if hasattr(self, name)}
+        if hasattr(self, "backward"):
+            own["backward"] = self._recorded("backward", [slots[0]._replace(name="dY"), *slots[1:]])
+        save_plan(path, calls, own)
+
+    def _recorded(self, method: str, slots: Sequence[Slot]) -> Recording:
+        return record(lambda *inputs: [getattr(self._twin(), method)(*inputs)], slots)
+
+    def _twin(self, **changes: Any) -> Any:
+        """The same plan made anew, with nothing bound."""
+        options = {**self._common, "config": self.config, "kernels": self._replacements}
+        return type(self)(**{**self._arguments(), **options, **changes})
+
+    def _slots(self) -> list[Slot]:
+        shapes = zip(self._inputs, self._input_shapes(), strict=True)
+        return [Slot(name, shape, self.dtype) for name, shape in shapes]
+
+    def _input_shapes(self) -> list[tuple[int | None, ...]]:
+        """Of ``_inputs``. None stands for any extent."""
+        raise NotImplementedError
+
+    def _candidates(self) -> list[dict[str, Any]]:
+        """What the tuner may try: configs, which may also name a "format"."""
+        return []
+
+    def _matrices(self) -> list[Any]:
+        """The structures whose statistics decide which candidate is best."""
+        return []
 
     @abc.abstractmethod
     def _arguments(self) -> dict[str, Any]:
@@ -184,7 +238,7 @@ class Plan(abc.ABC):
             kernel = given if isinstance(given, Kernel) else build(given, *where)
             if kernel.target != where[0]:
                 raise InputError(f"kernels[{role!r}] is built for {kernel.target}, not {where[0]}")
-            self._kernels[role] = kernel
+            self._kernels[role] = watched(kernel)
         return self._kernels[role]
 
     def _empty(self, shape: tuple[int, ...], like: Any, label: str) -> Any:

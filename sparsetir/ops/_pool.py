@@ -102,6 +102,9 @@ class SparsePool(Plan):
         """The transposed convolution that leads from this pooling's sites back to its input's."""
         return inverse_of(self, c_in, c_out, groups, activation, options)
 
+    def _input_shapes(self) -> list[tuple[int | None, ...]]:
+        return [(len(self.coords), self.channels)]
+
     def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
         return [((self._out_rows, self.channels), self.dtype)]
 

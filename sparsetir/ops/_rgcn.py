@@ -82,6 +82,10 @@ class RGCN(Plan):
             raise renamed(error, Y="out", Values="values") from None
         return out
 
+    def _input_shapes(self) -> list[tuple[int | None, ...]]:
+        weights = (self.num_rels, self.c_in, self.c_out)
+        return [(self.num_nodes, self.c_in), weights, (self.num_edges,)]
+
     def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
         return [((self.num_nodes, self.c_out), self.dtype)]
 

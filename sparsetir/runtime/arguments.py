@@ -31,14 +31,20 @@ class Arguments:
         return self.private | self.shared
 
 
-def name_arguments(
-    signature: Signature, bound: Arguments, args: Sequence[Any], keywords: Sequence[str]
-) -> list[Parameter]:
-    """The parameter of each argument. Positions count the parameters that are still open."""
+def taken_by(bound: Arguments) -> set[str]:
+    """The names of the parameters that are no longer open."""
     taken = {*bound.scalars, *bound.views}
     for extent in bound.extents:
         # A matrix brings its shape, the number of its entries and the size of its blocks.
         taken.update(sizes.names_in(extent.size, *extent.buffer.shape))
+    return taken
+
+
+def name_arguments(
+    signature: Signature, bound: Arguments, args: Sequence[Any], keywords: Sequence[str]
+) -> list[Parameter]:
+    """The parameter of each argument. Positions count the parameters that are still open."""
+    taken = taken_by(bound)
     remaining = [param for param in signature.params if param.name not in taken]
     if len(args) > len(remaining):
         raise InputError(

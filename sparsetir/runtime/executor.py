@@ -1,9 +1,11 @@
 """What a back end gives the runtime: something that runs on checked arguments."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sparsetir.errors import SparseTIRError
+from sparsetir.errors import InputError, SparseTIRError
+from sparsetir.runtime import cuda
 
 
 class Region(NamedTuple):
@@ -35,6 +37,17 @@ class Executor(abc.ABC):
         ``args`` lists an address or a scalar for each parameter, then the free sizes, then the
         workspaces' addresses. ``regions`` lists a ``Region`` for every array.
         """
+
+    def machine_code(self) -> tuple[bytes, dict[str, Any]]:
+        """A shared library, and what it needs of the hardware."""
+        raise InputError(
+            f"a kernel for the target {self.target!r} cannot be exported; build it for 'cpu', or "
+            "for 'cuda', which with arch= needs no GPU"
+        )
+
+    def on_device(self, launch: Callable[[Any], Any], device: str) -> Callable[[Any], Any]:
+        """``launch``, run with the GPU ``device`` current, and on its current stream."""
+        return cuda.on_current_stream(launch, device)
 
     def resources(self) -> Any:
         raise SparseTIRError(

@@ -1,6 +1,7 @@
 """A built kernel, as the user calls it."""
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -100,6 +101,22 @@ class Kernel:
         executor.device = "cpu"
         return Kernel(self.signature, executor)
 
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file for ``sparsetir.runtime.load``, with a copy of all that is bound."""
+        from sparsetir.runtime.archive import save_kernel
+
+        save_kernel(path, self)
+
+    def _constants(self) -> tuple[dict[str, Any], dict[str, Number]]:
+        """Host arrays and scalars, with which ``bind`` gives a kernel like this one."""
+        bound, constants = self._bound, {}
+        for name, view in bound.views.items():
+            if self.signature.buffers[name].written:
+                raise InputError(f"the output {name} is bound, so the kernel cannot be exported")
+            constants[name] = view.on_host().reshape(view.shape)
+        fixed, values = arguments.taken_by(bound), arguments.sizes_of(self.signature, bound)
+        return constants, {name: value for name, value in values.items() if name in fixed}
+
     def resources(self) -> Any:
         """What the CUDA compiler reports: registers, spills, shared memory and instructions."""
         return self.executor.resources()
@@ -156,7 +173,8 @@ class Kernel:
     def _launcher(self, values: Mapping[str, Number], device: str, profiling: bool) -> Launch:
         run = self.executor.profile if profiling else self.executor.run
         with_regions = profiling or self.executor.wants_regions
-        return launcher(self.signature, values, device, run, with_regions)
+        launch = launcher(self.signature, values, device, run, with_regions)
+        return launch if device == "cpu" else self.executor.on_device(launch, device)
 
     def _check_contents(self, views: Mapping[str, View], values: Mapping[str, Number]) -> None:
         """Runs each check whose arrays and sizes are at hand, unless its outcome is known."""

@@ -26,7 +26,7 @@ def launcher(
     launch: Launch = _with_regions(run, signature, values) if with_regions else run
     if signature.workspaces:
         launch = _with_workspaces(launch, workspace_needs(signature, values), device)
-    return launch if device == "cpu" else cuda.on_current_stream(launch, device)
+    return launch
 
 
 def _with_regions(

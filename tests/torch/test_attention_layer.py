@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import sparsetir as st
 from sparsetir import ops
-from sparsetir.ops._plan import built
+from sparsetir.ops._plan import _built
 from sparsetir.torch.nn import SparseMultiheadAttention
 from tests.torch.checks import check_registration
 from tests.torch.dense_attention import attention, random_mask, rotated
@@ -79,10 +79,10 @@ def test_a_mask_edited_in_place_is_planned_again(device, kind):
     if kind == "torch":
         mask = torch.eye(5, device=device).to_sparse_csr()
     layer, x = layer_for(device, mask), tokens(device, 5)
-    before, kernels = layer(x, mask), built.cache_info().misses
+    before, kernels = layer(x, mask), _built.cache_info().misses
     (mask.indices if kind == "scipy" else mask.col_indices().data)[:] = 2
     after = layer(x, mask)
-    assert built.cache_info().misses == kernels
+    assert _built.cache_info().misses == kernels
     assert_matches(layer, x, before, np.eye(5))
     assert_matches(layer, x, after, np.eye(5)[[2] * 5])
 
@@ -94,9 +94,8 @@ def test_a_mask_edited_in_place_is_planned_again(device, kind):
 
 
 def test_copies_and_modes(rng, device):
-    with torch.inference_mode():
-        mask = random_mask(rng, 9, 9, 30)
-    layer, x = layer_for(device, mask, rope=True, rope_dim=4), tokens(device, 9)
+    mask = random_mask(rng, 9, 9, 30)
+    layer, x = layer_for(device, rope=True, rope_dim=4), tokens(device, 9)
     with torch.inference_mode():
         layer.mask = mask
         expected = layer(x)

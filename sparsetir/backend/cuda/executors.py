@@ -10,6 +10,7 @@ from sparsetir._toolchain.nvcc import compile_library
 from sparsetir._toolchain.resources import Resources, resources_of
 from sparsetir.errors import InputError, ToolchainError
 from sparsetir.runtime.executor import Executor, Region
+from sparsetir.runtime.hardware import needs_of
 from sparsetir.runtime.native import NativeExecutor
 
 _DEFAULT_ARCH = "sm_80"
@@ -33,7 +34,7 @@ def choose_arch(arch: str | None, needs_gpu: bool) -> str:
 
 class GpuExecutor(NativeExecutor):
     def __init__(self, source: str, arch: str) -> None:
-        super().__init__(compile_library(source, arch), source, "cuda")
+        super().__init__(compile_library(source, arch).read_bytes(), source, "cuda", needs_of(arch))
         self.arch = arch
 
     def resources(self) -> Resources:

@@ -64,6 +64,7 @@ class SparseAttention(Plan):
         self.scale = self.head_dim**-0.5 if scale is None else float(scale)
         entries = mask._entries if isinstance(mask, Format) else entries_of(mask, "mask")[0]
         self._entries, self.shape, self.nnz = entries, entries.shape, entries.nnz
+        self._is_free = format == "auto"
         self.format = _format_for(entries, format, self.head_dim, self._options)
         self._structure: dict[str, Any] = {
             "indptr": entries.indptr,
@@ -91,6 +92,16 @@ class SparseAttention(Plan):
         except InputError as error:
             raise renamed(error, Out="out") from None
         return out
+
+    def _input_shapes(self) -> list[tuple[int | None, ...]]:
+        keys = (self.shape[1], self.kv_heads, self.head_dim)
+        return [(self.shape[0], self.heads, self.head_dim), keys, keys]
+
+    def _matrices(self) -> list[Any]:
+        return [self._entries]
+
+    def _candidates(self) -> list[dict[str, Any]]:
+        return [{"format": "csr" if self.format == "bsr" else "bsr"}] * self._is_free
 
     def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
         return [((self.shape[0], self.heads, self.head_dim), self.dtype)]

@@ -157,6 +157,9 @@ class SparseConv(Plan):
             self._unbiased[kernel] = kernel.bind(Bias=zeros)
         return self._unbiased[kernel]
 
+    def _input_shapes(self) -> list[tuple[int | None, ...]]:
+        return [(len(self.coords), self.c_in), self.weight_shape, (self.c_out,)]
+
     def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
         return [((self._out_rows, self.c_out), self.dtype)] * (2 if 1 in self._kept else 1)
 

@@ -13,6 +13,7 @@ from sparsetir.ops._plan import Common, Plan, renamed
 from sparsetir.ops._rope.kernels import Settings, scheduled, scheduled_for_tables
 from sparsetir.runtime import Kernel
 from sparsetir.runtime.arrays import frozen
+from sparsetir.runtime.replay import Slot
 from sparsetir.runtime.structure import check_indptr
 from sparsetir.runtime.views import view_of
 from sparsetir.runtime.workspace import lent
@@ -66,6 +67,14 @@ class RoPE(Plan):
     def backward(self, dY: Any, cos: Any, sin: Any, out: Any = None, workspace: Any = None) -> Any:
         """The gradient of ``X``, from that of the result."""
         return self._rotated(dY, "dY", -1.0, cos, sin, out, workspace)
+
+    def _input_shapes(self) -> list[tuple[int | None, ...]]:
+        table = (None, self.rope_dim // 2)
+        return [(self.tokens, self.heads, self.head_dim), table, table]
+
+    def _slots(self) -> list[Slot]:
+        X, *tables = super()._slots()
+        return [X, *(table._replace(least_rows=self._longest) for table in tables)]
 
     def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
         return [((self.tokens, self.heads, self.head_dim), self.dtype)]

@@ -38,6 +38,7 @@ class SDDMM(Plan):
         self.feat, chosen = count(feat, "feat"), self._options
         # Only tensor cores make whole blocks cheaper than their entries.
         is_plain = format == "auto" and not (chosen.on_gpu and chosen.is_half)
+        self._is_free = format == "auto"
         self._matrix, storage = stored(A, "csr" if is_plain else format, FORMATS, chosen)
         self.shape, self.nnz, self.format = self._matrix.shape, self._matrix.nnz, storage.name
         tile = self._setting("tile", 0) if chosen.on_gpu else 0
@@ -64,6 +65,21 @@ class SDDMM(Plan):
         except InputError as error:
             raise renamed(error, X="X", Y="Y", Out="out") from None
         return out
+
+    def _input_shapes(self) -> list[tuple[int | None, ...]]:
+        return [(rows, self.feat) for rows in self.shape]
+
+    def _matrices(self) -> list[Any]:
+        return [self._matrix]
+
+    def _candidates(self) -> list[dict[str, Any]]:
+        if not self._options.on_gpu:
+            return [{"ahead": n} for n in (1, 2, 4, 8, 16, 32) if self.format == "csr"]
+        tiles = [tile for tile in (16, 32, 64, 128) if tile < 2 * self.feat]
+        steps = [{"tile": tile, "ahead": n} for tile in tiles for n in (1, 4, 16)]
+        if self.format == "csr":
+            return [*steps]
+        return [{"format": "csr", **step} for step in steps if self._is_free]
 
     def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
         return [((self.nnz,), self.dtype)]

@@ -50,10 +50,13 @@ class EdgeSoftmax(Plan):
             out = self._empty(shape, scores, "scores")
         require_shape(out, shape, "out")
         try:
-            self._with_structure(Scores=scores, Out=out, heads=shape[1] if len(shape) == 2 else 1)
+            self._with_structure(Scores=scores, Out=out, heads=None if len(shape) == 2 else 1)
         except InputError as error:
             raise renamed(error, Scores="scores", Out="out") from None
         return out
+
+    def _input_shapes(self) -> list[tuple[int | None, ...]]:
+        return [(self.nnz, None)]
 
     def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
         return [(tuple(inputs[0].shape), self.dtype)]

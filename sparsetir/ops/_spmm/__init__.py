@@ -9,6 +9,7 @@ from sparsetir.ops import _programs
 from sparsetir.ops._options import choice, count, dtype_name, width_of
 from sparsetir.ops._plan import Common, Plan, renamed, require_shape
 from sparsetir.ops._spmm.backward import OfExtremes, OfSums
+from sparsetir.ops._spmm.candidates import candidates
 from sparsetir.ops._spmm.csr import Tiling, panel_for
 from sparsetir.ops._spmm.kernels import Settings, scheduled
 from sparsetir.ops._spmm.segments import segment_idtype, segment_length, segments_of
@@ -42,6 +43,7 @@ class SpMM(Plan):
         matrix, storage = stored(A, format, FORMATS, self._options, reduce in ("sum", "mean"))
         self._matrix, self.format = matrix._as(self.dtype), storage.name
         self.shape, self.nnz = matrix.shape, matrix.nnz
+        self._is_free = format == "auto" and getattr(A, "name", None) not in FORMATS
         self._kept = (0,) if reduce in ("max", "min") else ()
         panel = 0
         if storage.name == "csr" and not self._options.on_gpu:
@@ -74,6 +76,15 @@ class SpMM(Plan):
         except InputError as error:
             raise renamed(error, X="X", Y="out", A="values", Values="values") from None
         return out
+
+    def _input_shapes(self) -> list[tuple[int | None, ...]]:
+        return [(self.shape[1], self.feat), (self.nnz,)]
+
+    def _matrices(self) -> list[Any]:
+        return [self._matrix]
+
+    def _candidates(self) -> list[dict[str, Any]]:
+        return candidates(self._matrix._entries, self._settings, self._is_free)
 
     def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
         is_vector = self.feat == 1 and len(getattr(inputs[0], "shape", ())) == 1
