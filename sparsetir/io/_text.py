@@ -18,7 +18,8 @@ _CHUNK_CHARACTERS = 1 << 20
 _COMMENT = "%"
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _REAL = re.compile(
-    r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)([ed][+-]?[0-9]+)?|inf|infinity|nan)", re.IGNORECASE
+    r"[+-]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)([ed][+-]?[0-9]+)?|inf|infinity|nan)",
+    re.IGNORECASE | re.ASCII,
 )
 _PLAIN_INTEGERS = b"0123456789+- \t\n"
 _PLAIN_REALS = _PLAIN_INTEGERS + b".eE"
@@ -39,11 +40,15 @@ def parse_integer(word: str, name: str, line: int) -> int:
     return int(word)
 
 
-def _parse_real(word: str, name: str, line: int) -> float:
-    if not _REAL.fullmatch(word):
-        hint = "; write it with a decimal point and no commas" if "," in word else ""
+def parse_real(word: str, name: str, line: int, marks: str = ".") -> float:
+    """`marks` are the decimal marks to accept."""
+    if not word:
+        raise FileFault(f"the {name} is missing", line)
+    pointed = word.replace(",", ".") if "," in marks else word
+    if not _REAL.fullmatch(pointed):
+        hint = "; write it with a decimal point and no commas" if "," in pointed else ""
         raise FileFault(f"the {name} {quote(word)} is not a number{hint}", line)
-    value = float(word.lower().replace("d", "e"))  # Fortran writes 1.5D+03.
+    value = float(pointed.lower().replace("d", "e"))  # Fortran writes 1.5D+03.
     if math.isinf(value) and "inf" not in word.lower():
         raise FileFault(f"the {name} {quote(word)} is past the limit of float64", line)
     return value
@@ -78,12 +83,18 @@ class TextReader:
     def __exit__(self, *exception: object) -> None:
         self._text.close()
 
+    def next_raw_line(self, longest: int = _LONGEST_LINE) -> str | None:
+        """The next line without its ending; None at the end of the file."""
+        if not (text := self._text.readline(longest + 1)):
+            return None
+        self.line += 1
+        if len(text) > longest:
+            raise FileFault(f"the line is longer than {longest:,} characters", self.line)
+        return text.removesuffix("\n")
+
     def next_line(self, longest: int = _LONGEST_LINE) -> str | None:
         """The next line that is not blank, stripped; None at the end of the file."""
-        while text := self._text.readline(longest + 1):
-            self.line += 1
-            if len(text) > longest:
-                raise FileFault(f"the line is longer than {longest:,} characters", self.line)
+        while (text := self.next_raw_line(longest)) is not None:
             if text := text.strip():
                 return text
         return None
@@ -115,7 +126,8 @@ class TextReader:
         gaps: list[int] = []
         chunks = [np.empty(0, fields)]
         found = 0
-        while found <= count and (lines := self._next_chunk()):
+        while found <= count and (text := self.next_chunk()):
+            lines = text.removesuffix("\n").split("\n")
             records = _parse_plain(lines, fields, _PLAIN_REALS)
             if records is None or len(records) != len(lines):
                 records, chunk_gaps = _parse_by_line(lines, fields, self.line + 1)
@@ -136,7 +148,8 @@ class TextReader:
             )
         return table
 
-    def _next_chunk(self) -> list[str]:
+    def next_chunk(self) -> str:
+        """Many whole lines, which the caller adds to `line`."""
         text = self._text.read(_CHUNK_CHARACTERS)
         rest_of_line = self._text.readline(_LONGEST_LINE + 1)
         if len(rest_of_line) > _LONGEST_LINE:
@@ -144,7 +157,19 @@ class TextReader:
                 f"the line is longer than {_LONGEST_LINE:,} characters",
                 self.line + text.count("\n") + 1,
             )
-        return (text + rest_of_line).removesuffix("\n").split("\n") if text else []
+        return text + rest_of_line
+
+
+def load_records(
+    lines: list[str], dtype: np.dtype, delimiter: str | None = None
+) -> np.ndarray | None:
+    """What NumPy reads from the lines, if it can."""
+    try:
+        # Older NumPy truncates 1.5 in an integer column, with only this warning.
+        with warnings.catch_warnings(action="error", category=DeprecationWarning):
+            return np.loadtxt(lines, dtype, comments=None, delimiter=delimiter, ndmin=1)
+    except (ValueError, DeprecationWarning):
+        return None
 
 
 def _parse_plain(lines: list[str], dtype: np.dtype, alphabet: bytes) -> np.ndarray | None:
@@ -152,11 +177,7 @@ def _parse_plain(lines: list[str], dtype: np.dtype, alphabet: bytes) -> np.ndarr
     text = "".join(lines)
     if not text.strip() or text.encode().translate(None, alphabet):
         return None
-    try:
-        # Older NumPy truncates 1.5 in an integer column, with only this warning.
-        with warnings.catch_warnings(action="error", category=DeprecationWarning):
-            numbers = np.loadtxt(lines, dtype, comments=None, ndmin=1)
-    except (ValueError, DeprecationWarning):
+    if (numbers := load_records(lines, dtype)) is None:
         return None
     # A real that overflows becomes Inf, and the lowest integer has no negative to mirror it.
     columns = (numbers[name] for name in dtype.names or ())
@@ -169,7 +190,7 @@ def _parse_by_line(
 ) -> tuple[np.ndarray, list[int]]:
     """The records and the gaps between them, or the first fault with its line."""
     names = fields.names or ()
-    parsers = [parse_integer if fields[name].kind == "i" else _parse_real for name in names]
+    parsers = [parse_integer if fields[name].kind == "i" else parse_real for name in names]
     records: list[tuple[float, ...]] = []
     gaps = []
     for line, text in enumerate(lines, first_line):
