@@ -2,6 +2,7 @@
 
 from tvm.tirx import PrimFunc
 
+from sparsetir._tvm.nodes import Expr
 from sparsetir.ops._options import Options
 from sparsetir.script import tir as T
 
@@ -13,6 +14,9 @@ def max_gradient(channels: int, options: Options, idtype: str) -> PrimFunc:
     forward pass may be changed in place.
     """
     size, dtype, sums = getattr(T, idtype), options.dtype, options.accumulator
+
+    def beats(value: Expr, best: Expr) -> Expr:
+        return T.Or(T.cast(value, sums) > best, T.isnan(T.cast(value, sums)))
 
     @T.prim_func
     def max_gradient(
@@ -43,10 +47,10 @@ def max_gradient(channels: int, options: Options, idtype: str) -> PrimFunc:
                 Best[i, f] = T.cast(float("-inf"), sums)
                 Winner[i, f] = -1
             with T.sp_iter([Member, Feat], "SS", "find") as [j, f]:
-                value = T.cast(X[j, f], sums)
-                wins = Winner[i, f] < 0 or value > Best[i, f] or T.isnan(value)
-                Winner[i, f] = T.Select(wins, j, Winner[i, f])
-                Best[i, f] = T.Select(wins, value, Best[i, f])
+                Winner[i, f] = T.Select(
+                    Winner[i, f] < 0 or beats(X[j, f], Best[i, f]), j, Winner[i, f]
+                )
+                Best[i, f] = T.Select(beats(X[j, f], Best[i, f]), T.cast(X[j, f], sums), Best[i, f])
         with T.sp_iter([Site, Around, Feat], "SRS", "gather") as [j, i, f]:
             with T.init():
                 Sums[j, f] = 0.0

@@ -157,7 +157,8 @@ def test_a_new_cloud_compiles_nothing(device, monkeypatch):
     assert_close(result, model(x).features)
 
 
-def test_distributed_data_parallel(device, tmp_path):
+def test_distributed_data_parallel(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     x, model = cloud(device), network(device)
     expected = torch.autograd.grad(model(x).features.square().sum(), model.head.weight)[0]
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)

@@ -173,6 +173,13 @@ def test_pooling_breaks_ties_as_torch_does(rng, target, mode):
     check_pool(rng, mode, exact(target))
 
 
+def test_a_maximum_that_is_nan_or_minus_infinity_has_a_gradient(target):
+    plan = ops.SparsePool([[0, 0], [0, 1]], 2, 3, 2, **exact(target))
+    x = np.array([[-np.inf, 1, np.nan], [-np.inf, np.nan, 1]])
+    (dx,) = plan._backward(put(np.ones((1, 3)), target), [put(x, target)], [], [True])
+    assert fetch(dx).tolist() == [[1, 0, 1], [0, 1, 0]]
+
+
 def test_padding_keeps_an_infinity_to_its_own_relation(target):
     plan = ops.RGCN([0, 1], [0, 1], [0, 1], 2, 2, 2, 3, **exact(target))
     x, grad = np.array([[np.inf] * 2, [1, 2]]), np.array([[np.inf] * 3, [1, 1, 1]])
