@@ -8,12 +8,15 @@ from sparsetir._toolchain.compilers import find_cuda_tool, find_cxx, run_tool, t
 from sparsetir.errors import ToolchainError
 
 
-def compile_library(source: str, arch: str) -> Path:
-    """A shared library with the kernels and their launcher, which tvm_ffi can load."""
-    toolkit = find_cuda_tool("nvcc").parent.parent
-    folders = [toolkit / "lib", toolkit / "lib64", _ffi_folder() / "lib"]
+def compile_library(source: str, arch: str, ffi: Path | None = None) -> Path:
+    """A shared library with the kernels and their launcher, which tvm_ffi can load.
+
+    ``ffi`` holds tvm_ffi's include/ and lib/, on a machine where it is not installed.
+    """
+    toolkit, ffi = find_cuda_tool("nvcc").parent.parent, ffi or ffi_folder()
+    folders = [toolkit / "lib", toolkit / "lib64", ffi / "lib"]
     flags = ["-shared", "-Xcompiler", "-fPIC", *(f"-L{folder}" for folder in folders), "-ltvm_ffi"]
-    return _compile(source, arch, ".so", flags)
+    return _compile(source, arch, ".so", flags, ffi)
 
 
 def compile_cubin(source: str, arch: str) -> Path:
@@ -25,9 +28,11 @@ def assembler_report(source: str, arch: str) -> str:
     return _compile(source, arch, ".txt", ["-cubin", "-Xptxas", "-v"]).read_text(encoding="utf-8")
 
 
-def _compile(source: str, arch: str, suffix: str, flags: list[str]) -> Path:
-    nvcc = find_cuda_tool("nvcc")
-    flags = ["-std=c++17", "-O3", f"-arch={arch}", f"-I{_ffi_folder() / 'include'}", *flags]
+def _compile(
+    source: str, arch: str, suffix: str, flags: list[str], ffi: Path | None = None
+) -> Path:
+    nvcc, ffi = find_cuda_tool("nvcc"), ffi or ffi_folder()
+    flags = ["-std=c++17", "-O3", f"-arch={arch}", f"-I{ffi / 'include'}", *flags]
 
     def produce(path: Path) -> None:
         unit = path.with_suffix(".cu")
@@ -39,7 +44,7 @@ def _compile(source: str, arch: str, suffix: str, flags: list[str]) -> Path:
     return cached_file([tool_version(nvcc), *flags, source], suffix, produce)
 
 
-def _ffi_folder() -> Path:
+def ffi_folder() -> Path:
     spec = importlib.util.find_spec("tvm_ffi")
     if spec is None or spec.origin is None:
         raise ToolchainError("apache-tvm-ffi is not installed; reinstall sparsetir")

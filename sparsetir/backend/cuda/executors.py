@@ -1,8 +1,12 @@
 """Runs one CUDA file, on a GPU or in the simulator."""
 
+import contextlib
+import contextvars
+import functools
 import importlib
 import importlib.util
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from sparsetir import sim
@@ -14,6 +18,17 @@ from sparsetir.runtime.hardware import needs_of
 from sparsetir.runtime.native import NativeExecutor
 
 _DEFAULT_ARCH = "sm_80"
+_IS_DEFERRED = contextvars.ContextVar("is_deferred", default=False)
+
+
+@contextlib.contextmanager
+def compiling_on_first_call() -> Iterator[None]:
+    """For simulated kernels that are built only for their source."""
+    token = _IS_DEFERRED.set(True)
+    try:
+        yield
+    finally:
+        _IS_DEFERRED.reset(token)
 
 
 def choose_arch(arch: str | None, needs_gpu: bool) -> str:
@@ -47,7 +62,12 @@ class SimulatedExecutor(Executor):
 
     def __init__(self, source: str, arch: str) -> None:
         self._source, self.arch = source, arch
-        self._simulator = sim.Simulator(source)
+        if not _IS_DEFERRED.get():
+            _ = self._simulator
+
+    @functools.cached_property
+    def _simulator(self) -> sim.Simulator:
+        return sim.Simulator(self._source)
 
     @property
     def source(self) -> str:
