@@ -45,7 +45,7 @@ class _Pool(SparseModule):
         features, before = require_sparse(input, self, self.ndim).features, input._sites()
         window = Window(self.kernel_size, self.stride, self.padding, self.dilation)
         arguments = (features.shape[1], self.kernel_size, self.mode, self.stride, self.padding)
-        options = options_for(features) | {"dilation": self.dilation}
+        options: dict[str, Any] = options_for(features) | {"dilation": self.dilation}
         plan, after = before.planned(
             ("pool", features.device, *arguments, *options.values()),
             lambda: ops.SparsePool(before.coords, before.shape, *arguments, **options),

@@ -17,7 +17,7 @@ from sparsetir.ops._conv.neighbours import neighbour_map
 from sparsetir.ops._gms.tiles import used
 from sparsetir.ops._options import Options, choice, count, dtype_name, width_of
 from sparsetir.ops._plan import Common, Plan, built, renamed
-from sparsetir.ops._pool_gradients import avg_gradient, max_gradient
+from sparsetir.ops._pool.backward_program import avg_gradient, max_gradient
 from sparsetir.ops._spmm import csr, program
 from sparsetir.runtime import Kernel
 from sparsetir.runtime.arrays import frozen
