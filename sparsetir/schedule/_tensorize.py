@@ -16,6 +16,7 @@ from sparsetir._tvm.nodes import Block, Expr, Load, Realize, Stmt, Var
 from sparsetir.errors import ScheduleError
 from sparsetir.ir.program import Program
 from sparsetir.schedule import _paths as paths
+from sparsetir.schedule._blocks import ALIGN_KEY
 from sparsetir.schedule._caches import inherited
 from sparsetir.schedule._paths import Path
 from sparsetir.transform.preprocess import PREPROCESS_KEY
@@ -80,7 +81,8 @@ def tensorize(program: Program, path: Path, name: str) -> Program:
     inner = [*path, *rewrite.blocks_in(subject)]
     _require_plain_stores(nest.store, inherited(inner, ATOMIC_KEY, FILLED_KEY))
     fields = _implementation(intrinsic, tiles, name)
-    fields["annotations"] |= inherited(rewrite.blocks_in(subject), COPY_KEY, PREPROCESS_KEY)
+    kept = (COPY_KEY, PREPROCESS_KEY, ALIGN_KEY)
+    fields["annotations"] |= inherited(rewrite.blocks_in(subject), *kept)
     if is_block:
         fields["annotations"] |= subject.block.annotations
         return paths.edited(program, path, nodes.with_realize(subject, **fields))

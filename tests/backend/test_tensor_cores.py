@@ -76,6 +76,17 @@ def test_shapes_and_types(rng, shape, dtype):
     check(rng, tensorized(product(cores.m, cores.n, name), cores), cores, dtype)
 
 
+def test_a_tensorized_store_keeps_its_padding():
+    sch = product(16, 16, "float16")
+    output = sch.cache_write("product0", "C", "shared")
+    tile = sch.get_loops("product0")[0]
+    sch.reverse_compute_at(output, tile)
+    store = sch.write_at(tile, "product0", 0, "wmma.accumulator")
+    sch.storage_align(store, 0, -2, 8, 4)
+    sch.tensorize(sch.get_loops(store)[-2], wmma().store)
+    assert "buffer_dim_align" in sch.mod.script()
+
+
 def stock_generators():
     """Importing TVM's module would parse every intrinsic that it has, which is very slow."""
     path = Path(s_tir.__file__).parent / "tensor_intrin" / "cuda.py"
