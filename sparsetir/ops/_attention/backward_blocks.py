@@ -3,11 +3,12 @@
 Each pass owns a band, of queries or of keys, and lays out its tiles as the forward pass does.
 """
 
+import operator
 from typing import TYPE_CHECKING
 
 from tvm.tirx import PrimFunc
 
-from sparsetir.ops._attention.program import BLOCK, below_peak, normalised, times
+from sparsetir.ops._attention.program import BLOCK, below_peak, joined, normalised, times
 from sparsetir.script import tir as T
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ def query_gradients(settings: "Settings") -> PrimFunc:
     heads, kv_heads, dim = settings.heads, settings.kv_heads, settings.head_dim
     group, side, padded, real = heads // kv_heads, BLOCK, settings.padded_dim, getattr(T, sums)
     operand, scope, owned = settings.operand, settings.scope, settings.owned
+    parts, run = settings.parts, side // settings.parts
     never = T.FloatImm(sums, float("-inf"))
 
     @T.prim_func
@@ -56,6 +58,8 @@ def query_gradients(settings: "Settings") -> PrimFunc:
         Dim = T.dense_fixed(dim)
         Padded = T.dense_fixed(padded)
         Side = T.dense_fixed(side)
+        Part = T.dense_fixed(parts)
+        Run = T.dense_fixed(run)
         Q = T.match_sparse_buffer(q, (Query, Head, Dim), dtype)
         K = T.match_sparse_buffer(k, (Key, KeyHead, Dim), dtype)
         V = T.match_sparse_buffer(v, (Key, KeyHead, Dim), dtype)
@@ -70,17 +74,20 @@ def query_gradients(settings: "Settings") -> PrimFunc:
             Queries = T.alloc_buffer(owned(padded, side), operand, scope=scope)
             Grads = T.alloc_buffer(owned(padded, side), operand, scope=scope)
             Total = T.alloc_buffer(owned(padded, side), sums, scope="local")
-            Peak = T.alloc_buffer((side,), sums, scope=scope)
-            Weight = T.alloc_buffer((side,), sums, scope=scope)
+            Peak = T.alloc_buffer((parts, side), sums, scope="local")
+            Weight = T.alloc_buffer((parts, side), sums, scope="local")
+            Weights = T.alloc_buffer((parts, side), sums, scope=scope)
+            Norm = T.alloc_buffer((side,), sums, scope=scope)
             Mean = T.alloc_buffer((side,), sums, scope=scope)
             with T.sp_iter([Side, Padded], "SS", "load_own") as [i, d]:
                 Queries[owned(d, i)] = T.cast(Q[b * side + i, h, d], operand)
                 Grads[owned(d, i)] = T.cast(dOut[b * side + i, h, d], operand)
             with T.sp_iter([Padded, Side], "SS", "start") as [d, i]:
                 Total[owned(d, i)] = 0.0
-            with T.sp_iter([Side], "S", "start_softmax") as [i]:
-                Peak[i] = T.min_value(sums)
-                Weight[i] = 0.0
+            with T.sp_iter([Part, Side], "SS", "start_softmax") as [p, i]:
+                Peak[p, i] = T.min_value(sums)
+                Weight[p, i] = 0.0
+            with T.sp_iter([Side], "S", "start_mean") as [i]:
                 Mean[i] = 0.0
             with T.sp_iter([Side, Dim], "SR", "mean") as [i, d]:
                 Mean[i] += T.cast(dOut[b * side + i, h, d], sums) * T.cast(
@@ -91,9 +98,12 @@ def query_gradients(settings: "Settings") -> PrimFunc:
                 Values = T.alloc_buffer((side, padded), operand, scope=scope)
                 Scores = T.alloc_buffer((side, side), sums, scope=scope)
                 Slopes = T.alloc_buffer((side, side), sums, scope=scope)
-                dScores = T.alloc_buffer(owned(side, side), operand, scope=scope)
+                dScores = T.alloc_buffer((side, side), operand, scope=scope)
                 Mixed = T.alloc_buffer(owned(padded, side), sums, scope=settings.mixed_scope)
-                Kept = T.alloc_buffer((side,), sums, scope=scope)
+                Held = T.alloc_buffer((side, side), sums, scope="local")
+                Top = T.alloc_buffer((parts, side), sums, scope="local")
+                Tops = T.alloc_buffer((parts, side), sums, scope=scope)
+                Kept = T.alloc_buffer((parts, side), sums, scope=scope)
                 with T.sp_iter([Side, Padded], "SS", "load_other") as [j, d]:
                     Keys[j, d] = T.cast(K[c * side + j, h // group, d], operand)
                     Values[j, d] = T.cast(V[c * side + j, h // group, d], operand)
@@ -105,20 +115,30 @@ def query_gradients(settings: "Settings") -> PrimFunc:
                     with T.init():
                         Slopes[j, i] = 0.0
                     Slopes[j, i] += T.cast(Values[j, d], sums) * T.cast(Grads[owned(d, i)], sums)
-                with T.sp_iter([Side], "S", "remember") as [i]:
-                    Kept[i] = Peak[i]
-                with T.sp_iter([Side, Side], "SS", "hide") as [j, i]:
-                    Scores[j, i] = T.Select(Counts[pattern, j, i] > 0, Scores[j, i] * scale, never)
-                with T.sp_iter([Side, Side], "RS", "peak") as [j, i]:
-                    Peak[i] = T.max(Peak[i], Scores[j, i])
-                with T.sp_iter([Side], "S", "rescale") as [i]:
-                    Kept[i] = T.exp(Kept[i] - Peak[i])
-                    Weight[i] = Weight[i] * Kept[i]
-                with T.sp_iter([Side, Side], "SS", "share") as [j, i]:
-                    Scores[j, i] = Counts[pattern, j, i] * T.exp(Scores[j, i] - Peak[i])
-                    dScores[owned(j, i)] = T.cast(Scores[j, i] * (Slopes[j, i] - Mean[i]), operand)
-                with T.sp_iter([Side, Side], "RS", "weigh") as [j, i]:
-                    Weight[i] += Scores[j, i]
+                with T.sp_iter([Part, Side], "SS", "remember") as [p, i]:
+                    Top[p, i] = Peak[p, i]
+                with T.sp_iter([Part, Run, Side], "SRS", "peak") as [p, j, i]:
+                    Held[owned(p * run + j, i)] = T.Select(
+                        Counts[pattern, p * run + j, i] > 0, Scores[p * run + j, i] * scale, never
+                    )
+                    Top[p, i] = T.max(Top[p, i], Held[owned(p * run + j, i)])
+                with T.sp_iter([Part, Side], "SS", "publish") as [p, i]:
+                    Tops[p, i] = Top[p, i]
+                with T.sp_iter([Part, Side], "SS", "rescale") as [p, i]:
+                    Top[p, i] = joined(T.max, Tops, parts, i)
+                    Kept[p, i] = T.exp(Peak[p, i] - Top[p, i])
+                    Weight[p, i] = Weight[p, i] * Kept[p, i]
+                    Peak[p, i] = Top[p, i]
+                with T.sp_iter([Part, Run, Side], "SRS", "share") as [p, j, i]:
+                    Held[owned(p * run + j, i)] = Counts[pattern, p * run + j, i] * T.exp(
+                        Held[owned(p * run + j, i)] - Peak[p, i]
+                    )
+                    Weight[p, i] += Held[owned(p * run + j, i)]
+                    Held[owned(p * run + j, i)] = Held[owned(p * run + j, i)] * (
+                        Slopes[p * run + j, i] - Mean[i]
+                    )
+                with T.sp_iter([Part, Run, Side], "SSS", "hand_over") as [p, j, i]:
+                    dScores[owned(p * run + j, i)] = T.cast(Held[owned(p * run + j, i)], operand)
                 with T.sp_iter([Padded, Side, Side], "SSR", "mix") as [d, i, j]:
                     with T.init():
                         Mixed[owned(d, i)] = 0.0
@@ -126,14 +146,16 @@ def query_gradients(settings: "Settings") -> PrimFunc:
                         dScores[owned(j, i)], Keys[j, d], sums
                     )
                 with T.sp_iter([Padded, Side], "SS", "add") as [d, i]:
-                    Total[owned(d, i)] = Total[owned(d, i)] * Kept[i] + Mixed[owned(d, i)]
+                    Total[owned(d, i)] = Total[owned(d, i)] * Kept[0, i] + Mixed[owned(d, i)]
+            with T.sp_iter([Part, Side], "SS", "weigh") as [p, i]:
+                Weights[p, i] = Weight[p, i]
             with T.sp_iter([Side], "S", "leave") as [i]:
-                Weight[i] = normalised(T.cast(1, sums), Weight[i], sums)
-                Peaks[h, b * side + i] = Peak[i]
-                Norms[h, b * side + i] = Weight[i]
+                Norm[i] = normalised(T.cast(1, sums), joined(operator.add, Weights, parts, i), sums)
+                Peaks[h, b * side + i] = Peak[0, i]
+                Norms[h, b * side + i] = Norm[i]
                 Means[h, b * side + i] = Mean[i]
             with T.sp_iter([Padded, Side], "SS", "finish") as [d, i]:
-                dQ[b * side + i, h, d] = T.cast(Total[owned(d, i)] * Weight[i] * scale, dtype)
+                dQ[b * side + i, h, d] = T.cast(Total[owned(d, i)] * Norm[i] * scale, dtype)
 
     return query_gradients
 
@@ -144,6 +166,7 @@ def key_gradients(settings: "Settings") -> PrimFunc:
     heads, kv_heads, dim = settings.heads, settings.kv_heads, settings.head_dim
     group, side, padded, real = heads // kv_heads, BLOCK, settings.padded_dim, getattr(T, sums)
     operand, scope, owned = settings.operand, settings.scope, settings.owned
+    parts, run = settings.parts, side // settings.parts
 
     @T.prim_func
     def key_gradients(
@@ -180,6 +203,8 @@ def key_gradients(settings: "Settings") -> PrimFunc:
         Dim = T.dense_fixed(dim)
         Padded = T.dense_fixed(padded)
         Side = T.dense_fixed(side)
+        Part = T.dense_fixed(parts)
+        Run = T.dense_fixed(run)
         Q = T.match_sparse_buffer(q, (Query, Head, Dim), dtype)
         K = T.match_sparse_buffer(k, (Key, KeyHead, Dim), dtype)
         V = T.match_sparse_buffer(v, (Key, KeyHead, Dim), dtype)
@@ -206,8 +231,10 @@ def key_gradients(settings: "Settings") -> PrimFunc:
                 Grads = T.alloc_buffer((side, padded), operand, scope=scope)
                 Scores = T.alloc_buffer((side, side), sums, scope=scope)
                 Slopes = T.alloc_buffer((side, side), sums, scope=scope)
-                Shares = T.alloc_buffer(owned(side, side), operand, scope=scope)
-                dScores = T.alloc_buffer(owned(side, side), operand, scope=scope)
+                Held = T.alloc_buffer((side, side), sums, scope="local")
+                dHeld = T.alloc_buffer((side, side), sums, scope="local")
+                Shares = T.alloc_buffer((side, side), operand, scope=scope)
+                dScores = T.alloc_buffer((side, side), operand, scope=scope)
                 Mixed = T.alloc_buffer(owned(padded, side), sums, scope=settings.mixed_scope)
                 ValuesMixed = T.alloc_buffer(owned(padded, side), sums, scope=settings.mixed_scope)
                 Peak = T.alloc_buffer((side,), sums, scope=scope)
@@ -228,12 +255,18 @@ def key_gradients(settings: "Settings") -> PrimFunc:
                     with T.init():
                         Slopes[i, j] = 0.0
                     Slopes[i, j] += T.cast(Grads[i, d], sums) * T.cast(Values[owned(d, j)], sums)
-                with T.sp_iter([Side, Side], "SS", "share") as [i, j]:
-                    Scores[i, j] = (
-                        Counts[pattern, i, j] * Norm[i] * below_peak(Scores[i, j] * scale, Peak[i])
+                with T.sp_iter([Part, Run, Side], "SSS", "share") as [p, i, j]:
+                    Held[owned(p * run + i, j)] = (
+                        Counts[pattern, p * run + i, j]
+                        * Norm[p * run + i]
+                        * below_peak(Scores[p * run + i, j] * scale, Peak[p * run + i])
                     )
-                    Shares[owned(i, j)] = T.cast(Scores[i, j], operand)
-                    dScores[owned(i, j)] = T.cast(Scores[i, j] * (Slopes[i, j] - Mean[i]), operand)
+                    dHeld[owned(p * run + i, j)] = Held[owned(p * run + i, j)] * (
+                        Slopes[p * run + i, j] - Mean[p * run + i]
+                    )
+                with T.sp_iter([Part, Run, Side], "SSS", "hand_over") as [p, i, j]:
+                    Shares[owned(p * run + i, j)] = T.cast(Held[owned(p * run + i, j)], operand)
+                    dScores[owned(p * run + i, j)] = T.cast(dHeld[owned(p * run + i, j)], operand)
                 with T.sp_iter([Padded, Side, Side], "SSR", "mix") as [d, j, i]:
                     with T.init():
                         Mixed[owned(d, j)] = 0.0

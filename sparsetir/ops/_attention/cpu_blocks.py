@@ -18,11 +18,11 @@ _IN_VECTORS = (
     "start_softmax0",
     "load_other0",
     "remember0",
-    "hide0",
     "peak0",
+    "publish0",
     "rescale0",
     "share0",
-    "weigh0",
+    "hand_over0",
 )
 _VECTORS = 2
 

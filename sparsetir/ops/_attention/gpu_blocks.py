@@ -1,10 +1,11 @@
 """Attention's blocks on a GPU: four warps take a band and a head, with tiles in shared memory."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sparsetir.ops._recipes import vectorize_last
-from sparsetir.ops._tiles import BLOCK_THREADS, WARP, WIDEST_LOAD_BYTES, widest_vector
-from sparsetir.runtime.arrays import numpy_dtype
+from sparsetir.ops._shared_tiles import pad_rows, tensorize_product
+from sparsetir.ops._tiles import BLOCK_THREADS, WARP, widest_vector
 from sparsetir.schedule import Schedule, wmma
 
 if TYPE_CHECKING:
@@ -17,15 +18,15 @@ _THREAD_ROWS = 16
 _SCORES = ("score0", "slope0")
 _MIXES = ("mix0", "mix_values0")
 _ON_TOTALS = ("start0", "add0", "add_values0", "finish0")
-_ON_SCORES = ("hide0", "peak0", "share0", "weigh0")
-_ON_TOKENS = ("start_softmax0", "recall0", "remember0", "rescale0", "leave0")
+_ON_SCORES = ("peak0", "share0", "hand_over0")
+_ON_PARTS = ("start_softmax0", "remember0", "publish0", "rescale0", "weigh0")
+_ON_TOKENS = ("start_mean0", "recall0", "leave0")
 
 
 def blocks_on_gpu(sch: Schedule, steps: list[str], settings: "Settings") -> None:
     on_cores = settings.on_tensor_cores
-    for step in ("load_own0", "load_other0", *(("share0", *_SCORES, *_MIXES) if on_cores else ())):
-        if step in steps:
-            _pad_rows(sch, step)
+    for step in ("load_own0", "load_other0", *(["hand_over0"] if on_cores else [])):
+        pad_rows(sch, step)
     vector = widest_vector(settings.head_dim, settings.options.dtype)
     for step in steps:
         loops = sch.get_loops(step)
@@ -42,10 +43,12 @@ def blocks_on_gpu(sch: Schedule, steps: list[str], settings: "Settings") -> None
             sch.unroll(row)
             sch.unroll(column)
         elif step in _ON_SCORES:
-            warp, row = sch.split(loops[-2], [_WARPS, None])
-            sch.reorder(loops[-1], warp, row)
-            _bind(sch, warp, loops[-1])
-            sch.unroll(row)
+            part, row, token = loops[-3:]
+            sch.reorder(token, row)
+            _bind(sch, part, token)
+            (sch.vectorize if on_cores and step == "hand_over0" else sch.unroll)(row)
+        elif step in _ON_PARTS:
+            _bind(sch, *loops[-2:])
         elif step in _ON_TOKENS:
             sch.bind(loops[-1], "threadIdx.x")
         elif step in ("load_own0", "load_other0"):
@@ -64,14 +67,6 @@ def blocks_on_gpu(sch: Schedule, steps: list[str], settings: "Settings") -> None
 def _bind(sch: Schedule, warp: Any, lane: Any) -> None:
     sch.bind(warp, "threadIdx.y")
     sch.bind(lane, "threadIdx.x")
-
-
-def _pad_rows(sch: Schedule, step: str) -> None:
-    """One load's worth of padding moves each row of a shared tile to other banks."""
-    for index, region in enumerate(sch.get(step).writes):
-        if step != "share0" or region.source.name != "Scores":
-            padding = WIDEST_LOAD_BYTES // numpy_dtype(str(region.source.ty.dtype)).itemsize
-            sch.storage_align(step, index, -2, 2 * padding, padding)
 
 
 def _over_threads(sch: Schedule, rows: Any, columns: Any, vector: int) -> None:
@@ -128,15 +123,7 @@ def _multiply_on_cores(sch: Schedule, step: str, dtype: str) -> None:
     stage, depth = sch.split(depth, [None, cores.k])
     sch.reorder(down, half, across, stage, row, column, depth)
     sch.bind(sch.fuse(down, half), "threadIdx.y")
-    load_right = cores.load_b if step in _MIXES else cores.load_b_transposed
-    loads = [
-        (sch.cache_read(step, left, "wmma.matrix_a"), cores.load_a),
-        (sch.cache_read(step, right, "wmma.matrix_b"), load_right),
-    ]
-    store = sch.write_at(across, step, 0, "wmma.accumulator")
-    for copy, _ in loads:
-        sch.compute_at(copy, stage)
-    fill = sch.decompose_reduction(step, stage)
-    for copy, intrinsic in [*loads, (store, cores.store), (fill, cores.fill)]:
-        sch.tensorize(sch.get_loops(copy)[-2], intrinsic)
-    sch.tensorize(row, cores.mma if step in _MIXES else cores.mma_transposed)
+    if step in _SCORES:
+        cores = replace(cores, load_b=cores.load_b_transposed, mma=cores.mma_transposed)
+    operands = ((left, cores), (right, cores))
+    tensorize_product(sch, step, (across, stage, row), operands, pads_result=True)

@@ -37,6 +37,11 @@ class Settings:
         return -(-self.head_dim // step) * step
 
     @property
+    def parts(self) -> int:
+        """How many warps share a block's softmax."""
+        return BLOCK_THREADS // WARP if self.options.on_gpu else 1
+
+    @property
     def operand(self) -> str:
         """The type of the tiles that are multiplied."""
         return self.options.dtype if self.on_tensor_cores else self.options.accumulator

@@ -3,7 +3,10 @@
 Both programs keep the greatest score so far, and rescale their sums whenever it rises.
 """
 
-from typing import TYPE_CHECKING
+import functools
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from tvm.tirx import PrimFunc
 
@@ -19,6 +22,10 @@ BLOCK = 32
 def below_peak(score: Expr, peak: Expr) -> Expr:
     """The weight of a score. One that is hidden, or rounded another way, may pass the peak."""
     return T.exp(T.min(score, peak) - peak)
+
+
+def joined(join: Callable[[Expr, Expr], Expr], buffer: Any, parts: int, token: Expr) -> Expr:
+    return functools.reduce(join, [buffer[part, token] for part in range(parts)])
 
 
 def times(left: Expr, right: Expr, sums: str) -> Expr:
@@ -92,13 +99,15 @@ def over_entries(settings: "Settings") -> PrimFunc:
 def over_blocks(settings: "Settings") -> PrimFunc:
     """The scores have the queries last, so that the softmax runs along vectors or lanes.
 
-    A block of the mask names a pattern, which counts the entries at each key and query.
+    A block of the mask names a pattern, which counts the entries at each key and query. Its keys
+    are cut into parts, each of which holds its own scores and sums its own weights.
     """
     idtype, size = settings.idtype, getattr(T, settings.idtype)
     dtype, sums = settings.options.dtype, settings.options.accumulator
     heads, kv_heads, dim = settings.heads, settings.kv_heads, settings.head_dim
     group, side, padded, real = heads // kv_heads, BLOCK, settings.padded_dim, getattr(T, sums)
     operand, scope, owned = settings.operand, settings.scope, settings.owned
+    parts, run = settings.parts, side // settings.parts
     never = T.FloatImm(sums, float("-inf"))
 
     @T.prim_func
@@ -130,6 +139,8 @@ def over_blocks(settings: "Settings") -> PrimFunc:
         Dim = T.dense_fixed(dim)
         Padded = T.dense_fixed(padded)
         Side = T.dense_fixed(side)
+        Part = T.dense_fixed(parts)
+        Run = T.dense_fixed(run)
         Q = T.match_sparse_buffer(q, (Query, Head, Dim), dtype)
         K = T.match_sparse_buffer(k, (Key, KeyHead, Dim), dtype)
         V = T.match_sparse_buffer(v, (Key, KeyHead, Dim), dtype)
@@ -138,22 +149,27 @@ def over_blocks(settings: "Settings") -> PrimFunc:
         with T.sp_iter([Head, Band], "SS", "band") as [h, b]:
             Queries = T.alloc_buffer(owned(padded, side), operand, scope=scope)
             Total = T.alloc_buffer(owned(padded, side), sums, scope="local")
-            Peak = T.alloc_buffer((side,), sums, scope=scope)
-            Weight = T.alloc_buffer((side,), sums, scope=scope)
+            Peak = T.alloc_buffer((parts, side), sums, scope="local")
+            Weight = T.alloc_buffer((parts, side), sums, scope="local")
+            Weights = T.alloc_buffer((parts, side), sums, scope=scope)
+            Norm = T.alloc_buffer((side,), sums, scope=scope)
             with T.sp_iter([Side, Padded], "SS", "load_own") as [i, d]:
                 Queries[owned(d, i)] = T.cast(Q[b * side + i, h, d], operand)
             with T.sp_iter([Padded, Side], "SS", "start") as [d, i]:
                 Total[owned(d, i)] = 0.0
-            with T.sp_iter([Side], "S", "start_softmax") as [i]:
-                Peak[i] = T.min_value(sums)
-                Weight[i] = 0.0
+            with T.sp_iter([Part, Side], "SS", "start_softmax") as [p, i]:
+                Peak[p, i] = T.min_value(sums)
+                Weight[p, i] = 0.0
             with T.sp_iter([Seen, Pattern], "RR", "block") as [c, pattern]:
                 Keys = T.alloc_buffer((side, padded), operand, scope=scope)
                 Values = T.alloc_buffer((side, padded), operand, scope=scope)
                 Scores = T.alloc_buffer((side, side), sums, scope=scope)
-                Shares = T.alloc_buffer(owned(side, side), operand, scope=scope)
+                Shares = T.alloc_buffer((side, side), operand, scope=scope)
                 Mixed = T.alloc_buffer(owned(padded, side), sums, scope=settings.mixed_scope)
-                Kept = T.alloc_buffer((side,), sums, scope=scope)
+                Held = T.alloc_buffer((side, side), sums, scope="local")
+                Top = T.alloc_buffer((parts, side), sums, scope="local")
+                Tops = T.alloc_buffer((parts, side), sums, scope=scope)
+                Kept = T.alloc_buffer((parts, side), sums, scope=scope)
                 with T.sp_iter([Side, Padded], "SS", "load_other") as [j, d]:
                     Keys[j, d] = T.cast(K[c * side + j, h // group, d], operand)
                     Values[j, d] = T.cast(V[c * side + j, h // group, d], operand)
@@ -161,21 +177,27 @@ def over_blocks(settings: "Settings") -> PrimFunc:
                     with T.init():
                         Scores[j, i] = 0.0
                     Scores[j, i] += times(Keys[j, d], Queries[owned(d, i)], sums)
-                with T.sp_iter([Side], "S", "remember") as [i]:
-                    Kept[i] = Peak[i]
-                with T.sp_iter([Side, Side], "SS", "hide") as [j, i]:
-                    Scores[j, i] = T.Select(Counts[pattern, j, i] > 0, Scores[j, i] * scale, never)
-                with T.sp_iter([Side, Side], "RS", "peak") as [j, i]:
-                    Peak[i] = T.max(Peak[i], Scores[j, i])
-                with T.sp_iter([Side], "S", "rescale") as [i]:
-                    Kept[i] = T.exp(Kept[i] - Peak[i])
-                    Weight[i] = Weight[i] * Kept[i]
-                with T.sp_iter([Side, Side], "SS", "share") as [j, i]:
-                    Shares[owned(j, i)] = T.cast(
-                        Counts[pattern, j, i] * T.exp(Scores[j, i] - Peak[i]), operand
+                with T.sp_iter([Part, Side], "SS", "remember") as [p, i]:
+                    Top[p, i] = Peak[p, i]
+                with T.sp_iter([Part, Run, Side], "SRS", "peak") as [p, j, i]:
+                    Held[owned(p * run + j, i)] = T.Select(
+                        Counts[pattern, p * run + j, i] > 0, Scores[p * run + j, i] * scale, never
                     )
-                with T.sp_iter([Side, Side], "RS", "weigh") as [j, i]:
-                    Weight[i] += T.cast(Shares[owned(j, i)], sums)
+                    Top[p, i] = T.max(Top[p, i], Held[owned(p * run + j, i)])
+                with T.sp_iter([Part, Side], "SS", "publish") as [p, i]:
+                    Tops[p, i] = Top[p, i]
+                with T.sp_iter([Part, Side], "SS", "rescale") as [p, i]:
+                    Top[p, i] = joined(T.max, Tops, parts, i)
+                    Kept[p, i] = T.exp(Peak[p, i] - Top[p, i])
+                    Weight[p, i] = Weight[p, i] * Kept[p, i]
+                    Peak[p, i] = Top[p, i]
+                with T.sp_iter([Part, Run, Side], "SRS", "share") as [p, j, i]:
+                    Held[owned(p * run + j, i)] = Counts[pattern, p * run + j, i] * T.exp(
+                        Held[owned(p * run + j, i)] - Peak[p, i]
+                    )
+                    Weight[p, i] += Held[owned(p * run + j, i)]
+                with T.sp_iter([Part, Run, Side], "SSS", "hand_over") as [p, j, i]:
+                    Shares[owned(p * run + j, i)] = T.cast(Held[owned(p * run + j, i)], operand)
                 with T.sp_iter([Padded, Side, Side], "SSR", "mix") as [d, i, j]:
                     with T.init():
                         Mixed[owned(d, i)] = 0.0
@@ -183,10 +205,12 @@ def over_blocks(settings: "Settings") -> PrimFunc:
                         Shares[owned(j, i)], Values[j, d], sums
                     )
                 with T.sp_iter([Padded, Side], "SS", "add") as [d, i]:
-                    Total[owned(d, i)] = Total[owned(d, i)] * Kept[i] + Mixed[owned(d, i)]
+                    Total[owned(d, i)] = Total[owned(d, i)] * Kept[0, i] + Mixed[owned(d, i)]
+            with T.sp_iter([Part, Side], "SS", "weigh") as [p, i]:
+                Weights[p, i] = Weight[p, i]
             with T.sp_iter([Side], "S", "leave") as [i]:
-                Weight[i] = normalised(T.cast(1, sums), Weight[i], sums)
+                Norm[i] = normalised(T.cast(1, sums), joined(operator.add, Weights, parts, i), sums)
             with T.sp_iter([Padded, Side], "SS", "finish") as [d, i]:
-                Out[b * side + i, h, d] = T.cast(Total[owned(d, i)] * Weight[i], dtype)
+                Out[b * side + i, h, d] = T.cast(Total[owned(d, i)] * Norm[i], dtype)
 
     return attention
