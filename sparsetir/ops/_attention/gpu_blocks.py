@@ -53,7 +53,7 @@ def blocks_on_gpu(sch: Schedule, steps: list[str], settings: "Settings") -> None
             sch.bind(loops[-1], "threadIdx.x")
         elif step in ("load_own0", "load_other0"):
             is_transposed = step == "load_own0" and not on_cores
-            _over_threads(sch, *loops[-2:], 1 if is_transposed else vector)
+            _over_threads(sch, loops[-2], loops[-1], 1 if is_transposed else vector)
         elif step == "mean0":
             _bind(
                 sch, sch.split(loops[-2], [_WARPS, None])[0], sch.split(loops[-1], [None, WARP])[1]

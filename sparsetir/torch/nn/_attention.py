@@ -1,7 +1,6 @@
 """Multi-head self-attention over a sparse mask."""
 
 import math
-import numbers
 from typing import Any
 
 import torch
@@ -53,13 +52,14 @@ class SparseMultiheadAttention(torch.nn.Module):
                 f"rope_dim must be even and at most a head's {self.head_dim} channels, but is "
                 f"{self.rope_dim}"
             )
-        if not (isinstance(rope_base, numbers.Real) and 0 < float(rope_base) < math.inf):
+        if not (isinstance(rope_base, int | float) and 0 < rope_base < math.inf):
             raise InputError(f"rope_base must be a positive number, not {rope_base!r}")
-        self.rope_base = float(rope_base)
-        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            torch.nn.Linear(self.embed_dim, heads * self.head_dim, bias, device, dtype)
-            for heads in (self.num_heads, self.kv_heads, self.kv_heads, self.num_heads)
-        )
+        self.rope_base: float = float(rope_base)
+        width, kv_width = self.embed_dim, self.kv_heads * self.head_dim
+        self.q_proj = torch.nn.Linear(width, width, bias, device, dtype)
+        self.k_proj = torch.nn.Linear(width, kv_width, bias, device, dtype)
+        self.v_proj = torch.nn.Linear(width, kv_width, bias, device, dtype)
+        self.out_proj = torch.nn.Linear(width, width, bias, device, dtype)
         # No buffer: plans are made on the host, and DDP would overwrite each rank's mask.
         self._mask: Mask | None = None
         self.mask = mask
