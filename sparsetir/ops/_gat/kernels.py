@@ -13,6 +13,7 @@ from sparsetir.schedule import Schedule
 
 # The vector registers that the sums of one task may fill.
 _TILE_VECTORS = 16
+_FACTS_AHEAD = 12
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ def backward(settings: Settings) -> PrimFunc:
     else:
         _on_cpu(sch, settings, ("start0", "share0", "score0"), tiles, "Grad")
         sch.unroll(sch.get_loops("dot0")[0])
+        sch.prefetch(sch.get_loops("edge0")[0], "Facts", _FACTS_AHEAD)
     return sch.mod["main"]
 
 

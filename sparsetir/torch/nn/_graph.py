@@ -32,15 +32,15 @@ class Layout(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """A row for each target. Entry ``p`` is edge number ``places[p]`` of ``count``."""
+    """A row for each target. Entry ``p`` is edge number ``places[p]`` of ``edges``."""
 
     entries: Entries
     places: np.ndarray
-    count: int
+    edges: int
 
     @property
     def plan_bytes(self) -> int:
-        return plan_bytes(self.count, *self.entries.shape)
+        return plan_bytes(self.edges, *self.entries.shape)
 
 
 def plan_bytes(*counts: int) -> int:

@@ -99,7 +99,7 @@ def width_in(layer: nn.Linear) -> int:
 
 def target_count(sources: Tensor, targets: Tensor | None, size: Any) -> int:
     """``size`` counts the sources and the targets, and must agree with their features."""
-    counts = [sources.shape[-2], None if targets is None else targets.shape[-2]]
+    counts: list[Any] = [sources.shape[-2], None if targets is None else targets.shape[-2]]
     for k, stated in enumerate(both(size, "size")):
         if stated is not None and counts[k] is not None and stated != counts[k]:
             raise InputError(f"size[{k}] is {stated}, but x has features for {counts[k]} nodes")

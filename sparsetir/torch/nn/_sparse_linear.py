@@ -20,6 +20,9 @@ class SparseLinear(nn.Module):
     ``sparsity`` instead, that share of the entries is left out at random.
     """
 
+    indptr: Tensor
+    indices: Tensor
+
     def __init__(
         self,
         in_features: int,
@@ -62,7 +65,8 @@ class SparseLinear(nn.Module):
         if mask is None:
             mask, sparsity = weight if sparsity is None else _largest(weight.abs(), sparsity), None
         has_bias = linear.bias is not None
-        layer = cls(*weight.shape[::-1], has_bias, mask=mask, sparsity=sparsity).to(weight)
+        out_features, in_features = weight.shape
+        layer = cls(in_features, out_features, has_bias, mask=mask, sparsity=sparsity).to(weight)
         with torch.no_grad():
             layer.values.copy_(weight[layer._coordinates()])
             if has_bias:
