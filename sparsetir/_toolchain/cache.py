@@ -20,7 +20,7 @@ _GRACE_SECONDS = 120
 
 
 def cache_folder(name: str = _LAYOUT) -> Path:
-    """In ``$SPARSETIR_CACHE_DIR`` or the user's cache folder; a temporary one if it is read-only."""
+    """In ``$SPARSETIR_CACHE_DIR`` or the user's cache; a temporary one if that is read-only."""
     root = os.environ.get("SPARSETIR_CACHE_DIR")
     if not root:
         base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")

@@ -24,7 +24,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Record:
-    """``speedup`` is that of ``config`` over the default. ``trials`` says how each candidate did."""
+    """``speedup`` is that of ``config`` over the default. ``trials`` has each one's outcome."""
 
     config: dict[str, Any]
     speedup: float

@@ -80,6 +80,7 @@ def test_a_kernel_and_a_plan_run_with_no_tvm_scipy_or_compiler(tmp_path):
     kernel.export(tmp_path / "open")
     kernel.bind(W=matrix).export(tmp_path / "bound")
     ops.SpMM(matrix, 2, "max", "segments").export(tmp_path / "plan")
+    structure = [matrix.indptr.tolist(), matrix.indices.tolist()]
     code = f"""
 import sys
 sys.modules.update(tvm=None, scipy=None, torch=None)
@@ -87,7 +88,7 @@ import numpy as np
 from sparsetir.runtime import load
 x, y, z = np.ones((3, 4, 2), "float32")
 load("bound")(x, y)
-load("open")(np.float32({matrix.data.tolist()}), x, z, *map(np.int32, {[matrix.indptr.tolist(), matrix.indices.tolist()]}))
+load("open")(np.float32({matrix.data.tolist()}), x, z, *map(np.int32, {structure}))
 print([y[:, 0].tolist(), z[:, 0].tolist(), load("plan")(x)[:, 0].tolist()])
 """
     env = {"PATH": "", "SPARSETIR_CACHE_DIR": str(tmp_path), "PYTHONPATH": ":".join(sys.path)}
