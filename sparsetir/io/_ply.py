@@ -32,15 +32,12 @@ class _Element:
     count: int
     # The type of each property; for a list, the type of its length.
     types: dict[str, str] = field(default_factory=dict)
-    has_list: bool = False
+    # For each list, the bytes in one of its items.
+    lists: dict[str, int] = field(default_factory=dict)
 
     @property
     def record(self) -> np.dtype:
         return np.dtype(list(self.types.items()))
-
-    @property
-    def least_bytes(self) -> int:
-        return self.count * self.record.itemsize
 
 
 def is_ply(head: bytes) -> bool:
@@ -61,7 +58,7 @@ def read_ply(stream: BinaryIO) -> np.ndarray:
     if names.count("vertex") != 1:
         raise FileFault(f"expected one element named vertex among {quote(', '.join(names))}")
     at = names.index("vertex")
-    if elements[at].has_list or not elements[at].types:
+    if elements[at].lists or not elements[at].types:
         raise FileFault("the vertices must have properties, and none of them a list")
     if layout == "ascii":
         return _read_text(body, elements, at, len(header))
@@ -80,18 +77,36 @@ def _parse_header(lines: list[bytes]) -> tuple[str, list[_Element]]:
                 layout = name
             case ["element", name, count] if not count.startswith("-"):
                 elements.append(_Element(name, parse_integer(count, "count", line)))
-            case ["property", kind, name] | ["property", "list", kind, _, name] if (
-                elements and kind in _TYPES
+            case ["property", "list", kind, *item, name] | ["property", kind, *item, name] if (
+                elements and _is_property(kind, item, is_list=text.lower().split()[1] == "list")
             ):
                 if name in elements[-1].types:
                     raise FileFault(f"the property {quote(name)} is declared twice", line)
                 elements[-1].types[name] = _TYPES[kind]
-                elements[-1].has_list |= len(text.split()) > 3
+                if item:
+                    elements[-1].lists[name] = np.dtype(_TYPES[item[0]]).itemsize
             case _:
                 raise FileFault(f"{quote(text)} is not valid here in a PLY header", line)
     if layout is None:
         raise FileFault("the header has no format line")
     return layout, elements
+
+
+def _is_property(kind: str, item: list[str], is_list: bool) -> bool:
+    if not {kind, *item} <= _TYPES.keys() or len(item) != is_list:
+        return False
+    return not is_list or np.dtype(_TYPES[kind]).kind in "iu"
+
+
+def _check_last_record(text: bytes, element: _Element, line: int) -> None:
+    """A cut inside the last line leaves the number of lines right."""
+    words, expected = text.decode(errors="replace").split(), 0
+    for name in element.types:
+        if name in element.lists and expected < len(words):
+            expected += parse_integer(words[expected], "list's length", line)
+        expected += 1
+    if len(words) < expected:
+        raise FileFault(f"the file is cut short inside the last {quote(element.name)}", line)
 
 
 def _read_text(body: bytes, elements: list[_Element], at: int, header_lines: int) -> np.ndarray:
@@ -109,6 +124,9 @@ def _read_text(body: bytes, elements: list[_Element], at: int, header_lines: int
             f"more records follow the {declared:,} that the header declares",
             header_lines + filled[declared] + 1,
         )
+    if filled:
+        last = [element for element in elements if element.count][-1]
+        _check_last_record(lines[filled[-1]], last, header_lines + filled[-1] + 1)
     if vertices.count == 0:
         return np.empty(0, vertices.record)
     first = sum(element.count for element in elements[:at])
@@ -123,14 +141,52 @@ def _read_text(body: bytes, elements: list[_Element], at: int, header_lines: int
 def _read_binary(
     body: bytes, elements: list[_Element], at: int, byte_order: _ByteOrder
 ) -> np.ndarray:
-    if any(element.has_list and element.count for element in elements[:at]):
-        raise FileFault("an element with a list comes before the vertices, which is not supported")
-    least = sum(element.least_bytes for element in elements)
-    sizes = f"the header declares {least:,} bytes of records, but {len(body):,} follow"
-    if len(body) < least:
-        raise FileFault(f"the file is cut short: {sizes}")
-    if len(body) > least and not any(element.has_list and element.count for element in elements):
-        raise FileFault(sizes)
-    offset = sum(element.least_bytes for element in elements[:at])
+    starts = [0]
+    for element in elements:
+        starts.append(_end_of(element, body, starts[-1], byte_order))
+        if starts[-1] > len(body):
+            raise FileFault(
+                f"the file is cut short: its {len(body):,} bytes of records end within the "
+                f"{element.count:,} of {quote(element.name)}"
+            )
+    # A line ending after the faces is harmless; after the vertices, it may have shifted them.
+    has_faces = any(element.lists and element.count for element in elements[at:])
+    if starts[-1] < len(body) and not (has_faces and body[starts[-1] :] in (b"\n", b"\r\n")):
+        raise FileFault(
+            f"the header declares {starts[-1]:,} bytes of records, but {len(body):,} follow"
+        )
     record = elements[at].record.newbyteorder(byte_order)
-    return np.frombuffer(body, record, elements[at].count, offset)
+    return np.frombuffer(body, record, elements[at].count, starts[at])
+
+
+def _end_of(element: _Element, body: bytes, start: int, byte_order: _ByteOrder) -> int:
+    """Where an element's records end, which is past the body if that is cut short."""
+    least_end = start + element.count * element.record.itemsize
+    if least_end > len(body) or not (element.lists and element.count):
+        return least_end
+    sizes = [
+        (np.dtype(kind).itemsize, element.lists.get(name)) for name, kind in element.types.items()
+    ]
+    order: Literal["little", "big"] = "little" if byte_order == "<" else "big"
+
+    def walk(position: int, length_bytes: list[int]) -> int:
+        for size, item_size in sizes:
+            if item_size:
+                length_bytes += range(position, position + size)
+                position += item_size * int.from_bytes(body[position : position + size], order)
+            position += size
+        return position
+
+    # Nearly always, every face has as many corners as the first.
+    length_bytes: list[int] = []
+    step = walk(start, length_bytes) - start
+    if (end := start + element.count * step) <= len(body):
+        records = np.frombuffer(body, np.uint8, end - start, start).reshape(-1, step)
+        lengths = records[:, np.array(length_bytes) - start]
+        if (lengths == lengths[0]).all():
+            return end
+    end = start
+    for _ in range(element.count):
+        if (end := walk(end, [])) > len(body):
+            break
+    return end

@@ -53,11 +53,15 @@ def _read_points(name: str, stream: BinaryIO, columns: int | None) -> np.ndarray
 
 
 def _points_array(names: list[str]) -> list[str]:
-    if "xyz" not in names and len(names) != 1:
+    if "xyz" in names:
+        return ["xyz"]
+    chosen = [name for name in names if name.lower() in ("xyz", "points")] or names
+    if len(chosen) != 1:
         raise FileFault(
-            f"expected an array named 'xyz' or a single array, found {quote(', '.join(names))}"
+            "expected an array named 'xyz' or 'points', or a single array, "
+            f"found {quote(', '.join(names))}"
         )
-    return ["xyz"] if "xyz" in names else names
+    return chosen
 
 
 def _read_scan(name: str, content: bytes, columns: int | None) -> np.ndarray:

@@ -48,6 +48,9 @@ GOOD = {
     "utf16.ply": TEXT.upper().encode("utf-16"),
     "little.ply": binary_ply("<"),
     "big.ply": binary_ply(">"),
+    "quads.ply": binary_ply(">").replace(b"face 1", b"face 2") + b"\4" + bytes(16) + b"\n",
+    "list_first.ply": binary_ply("<").replace(b"short id", b"list short int ids"),
+    "points.npz": saved(np.savez, rgb=POINTS + 1, Points=POINTS),
 }
 BAD = {
     "empty.bin": (b"", "is empty"),
@@ -70,6 +73,11 @@ BAD = {
     "type.ply": (TEXT.replace("float z", "real z").encode(), "line 8: 'property real z'"),
     "flat.ply": (TEXT.replace("float z", "float w").encode(), "one number named z"),
     "cut.ply": (GOOD["big.ply"][:-20], "cut short"),
+    "cut_face.ply": (GOOD["big.ply"][:-1], "cut short.* 'face'"),
+    "cut_quad.ply": (GOOD["quads.ply"][:-3], "cut short.* 'face'"),
+    "cut_line.ply": (TEXT[:-3].encode(), "line 19: the file is cut short inside the last 'face'"),
+    "shifted.ply": (GOOD["big.ply"].replace(b"end_header\n", b"end_header\n\n"), "bytes of"),
+    "fewer.ply": (GOOD["big.ply"].replace(b"vertex 4", b"vertex 3"), "bytes of"),
     "huge.ply": (GOOD["big.ply"].replace(b"vertex 4", b"vertex 1000000000000"), "cut short"),
     "scan.las": (b"LASF", "unknown format"),
 }

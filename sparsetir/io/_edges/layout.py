@@ -1,6 +1,7 @@
 """Works out from the first lines where the edges start and how they are written."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -63,10 +64,10 @@ def _padded(fields: list[str], width: int) -> list[str]:
     return (fields + [""] * width)[:width]
 
 
-def _read_sample(reader: TextReader, skip: int) -> tuple[list[Line], dict[int, Line], int]:
-    """The first lines with fields, the last comment above each, and the edges declared."""
+def _read_sample(reader: TextReader, skip: int) -> tuple[list[Line], list[Line], int]:
+    """The first lines with fields, the first comments, and the edges declared."""
     lines: list[Line] = []
-    comments: dict[int, Line] = {}
+    comments: list[Line] = []
     declared_edges = 0
     while len(lines) < _SAMPLE_LINES and (text := reader.next_raw_line()) is not None:
         if reader.line <= skip:
@@ -83,8 +84,8 @@ def _read_sample(reader: TextReader, skip: int) -> tuple[list[Line], dict[int, L
             check_size(0, 0, declared_edges, reader.line)
         if (content := without_comments(text)).strip():
             lines.append(Line(reader.line, content))
-        elif comment := text.lstrip("#%/ \t"):
-            comments[len(lines)] = Line(reader.line, comment)
+        elif len(comments) < _SAMPLE_LINES:
+            comments.append(Line(reader.line, text.lstrip("#%/ \t")))
     if not lines:
         raise FileFault("the file has no edges", reader.line)
     return lines, comments, declared_edges
@@ -99,33 +100,46 @@ def _choose_dialect(lines: list[Line], options: EdgeOptions) -> Dialect:
         return sum(sum(map(is_number, dialect.split_prose(text))) >= 2 for _, text in lines)
 
     dialect = max((Dialect(separator, mark) for separator in SEPARATORS), key=edges_found)
-    # Tabs and spaces are one, unless a column of text needs tabs to keep its words together.
     tabs = Dialect("\t", mark)
-    if dialect.separator == SPACES:
-        rows = [row for _, text in lines if sum(map(is_number, row := tabs.split_prose(text))) >= 2]
-        if any(field and not is_number(field.split()[0]) for row in rows for field in row):
-            return tabs
-    return dialect
+    return tabs if dialect.separator == SPACES and _needs_tabs(lines, tabs) else dialect
+
+
+def _needs_tabs(lines: list[Line], tabs: Dialect) -> bool:
+    """Tabs and spaces are one, unless cells hold words, or are empty under a name."""
+    names: list[str] = []
+    for _, text in lines:
+        row = tabs.split_prose(text)
+        if not any(map(is_number, row)):
+            names = row if any(row) else names
+        elif len(row) > 1:
+            has_words = any(field and not is_number(field.split()[0]) for field in row)
+            has_gap = len(names) == len(row) and all(names) and not all(row)
+            if has_gap or (has_words and sum(map(is_number, row)) >= 2):
+                return True
+    return False
 
 
 def _find_header(
-    lines: list[Line], comments: dict[int, Line], dialect: Dialect, options: EdgeOptions
+    lines: list[Line], comments: list[Line], dialect: Dialect, options: EdgeOptions
 ) -> tuple[int, list[str], int]:
     """Where the edges start in `lines`, the columns' names if any, and the line for errors."""
     rows = [dialect.split_prose(line.text) for line in lines]
     start = next((at for at, row in enumerate(rows) if _is_edge(row, options)), len(rows))
     for at in range(min(start, len(rows) - 1)):
-        if names := _known_names(lines[at], rows[at + 1], dialect, options):
+        if names := _known_names(lines[at], rows[at + 1], dialect, options.columns):
             return at + 1, names, lines[at].number
+        _check_no_header(rows[at], rows[at + 1], lines[at].number, dialect, options)
     if start == len(rows):
         raise FileFault(
-            "unknown format, or no edges: expected two integer node ids on a line, "
+            "unknown format, or no edges: expected lines that start with two integer node ids, "
             f"found {quote(lines[0].text)}",
             lines[0].number,
         )
     _check_titles(lines[:start], rows[start], dialect)
-    if start in comments and (names := _known_names(comments[start], rows[start], dialect, None)):
-        return start, names, comments[start].number
+    for comment in reversed(comments):
+        is_above = comment.number < lines[start].number
+        if is_above and (names := _known_names(comment, rows[start], dialect, options.columns)):
+            return start, names, comment.number
     if start and _fits(rows[start - 1], rows[start]):
         return start, rows[start - 1], lines[start - 1].number
     return start, [], lines[start].number
@@ -143,24 +157,27 @@ def _fits(names: list[str], row: list[str]) -> bool:
 
 
 def _known_names(
-    line: Line, row: list[str], dialect: Dialect, options: EdgeOptions | None
+    line: Line, row: list[str], dialect: Dialect, wanted: Sequence[int | str] | None
 ) -> list[str]:
-    """The fields of `line`, if it is surely a header. `options` is None for a comment."""
+    """The fields of `line`, if it is surely the header of `row`."""
     for separator in (dialect.separator, *SEPARATORS):
         names = Dialect(separator).split_prose(line.text)
-        wanted = options.columns if options else None
-        if not names_the_ends(names, wanted):
-            continue
-        if _fits(names, row):
+        if names_the_ends(names, wanted) and _fits(names, row):
             return names
-        # More words than a header has beside the two ends are prose: "Links from A to B".
-        if options and separator == dialect.separator and (separator != SPACES or len(names) <= 3):
-            raise FileFault(
-                f"the header has {filled(names)} names, but the next line has {filled(row)} "
-                f"fields; skip it with skip_lines={line.number}, and {COLUMNS_HINT}",
-                line.number,
-            )
     return []
+
+
+def _check_no_header(
+    names: list[str], row: list[str], line: int, dialect: Dialect, options: EdgeOptions
+) -> None:
+    """A header that does not fit must not pass for a title, as "Links from A to B" may."""
+    is_prose = dialect.separator == SPACES and len(names) > 3
+    if names_the_ends(names, options.columns) and not is_prose:
+        raise FileFault(
+            f"the header has {filled(names)} names, but the next line has {filled(row)} fields; "
+            f"if that line is right, skip the header with skip_lines={line}, and {COLUMNS_HINT}",
+            line,
+        )
 
 
 def _check_titles(titles: list[Line], edge: list[str], dialect: Dialect) -> None:

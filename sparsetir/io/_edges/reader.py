@@ -137,6 +137,8 @@ def _parse_at_once(text: str, layout: Layout, decimals: Decimals) -> np.ndarray 
 def _plain_lines(text: str, layout: Layout, mark: str | None) -> list[str] | None:
     """The lines that are not empty, without quotes, and with `mark` as the only decimal point."""
     separator = layout.dialect.separator
+    # NumPy would split a number at these, with which spreadsheets group digits.
+    text = text.replace("\xa0", _SPOILER).replace("\u202f", _SPOILER)
     pieces = text.split(layout.dialect.quote_mark)
     if "\0" in text or len(pieces) % 2 == 0:
         return None
