@@ -45,7 +45,7 @@ class Recording:
     def __call__(self, inputs: Sequence[Any], out: Any = None) -> list[Any]:
         """``out`` receives the first result."""
         given = [_checked(x, slot) for x, slot in zip(inputs, self.inputs, strict=True)]
-        first, made = given[0].shape, []
+        first, made = given[0].shape, list[Any]()
         for slot in (*self.results, *self.temporaries):
             shape = tuple(first[k] if n is None else n for k, n in enumerate(slot.shape))
             if out is not None and not made:

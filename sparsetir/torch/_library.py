@@ -84,8 +84,8 @@ def backward(
     sizes: list[int],
     reals: list[float],
 ) -> list[Tensor]:
-    arrays = map(_detached, (grads, tensors, kept))
-    found: Any = _OPERATORS[name].backward(*arrays, needs, (sizes, reals))  # type: ignore[call-arg]
+    grads, tensors, kept = map(_detached, (grads, tensors, kept))
+    found: Any = _OPERATORS[name].backward(grads, tensors, kept, needs, (sizes, reals))
     return [found[k].view(x.shape) for k, x in enumerate(tensors) if needs[k]]
 
 
@@ -110,7 +110,7 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     arrays = grads[: ctx.count], saved[:inputs], saved[inputs:]
     found = iter(backward(ctx.name, *arrays, ctx.needs, *ctx.numbers))
     # torch takes an empty list for a list of tensors, and wants one back.
-    numbers = (None if values else [] for values in ctx.numbers)
+    numbers: list[Any] = [None if values else [] for values in ctx.numbers]
     return None, [next(found) if need else None for need in ctx.needs], *numbers
 
 

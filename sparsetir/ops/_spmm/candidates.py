@@ -25,7 +25,7 @@ def candidates(entries: Entries, settings: Settings, is_free: bool) -> list[dict
         widths = [n * cpu_lanes(options) for n in (8, 4, 2) if n * cpu_lanes(options) < feat]
         tiles = [{"panel": 0, "tile": n} for n in (0, *widths) if n != cpu_tile(feat, options)]
         panels = [{"panel": width} for width in widths]
-        distances = ({}, {"ahead": 4}, {"ahead": 24})
+        distances: list[dict[str, int]] = [{}, {"ahead": 4}, {"ahead": 24}]
         found += [{"format": "csr", **t, **n} for n in distances for t in (*tiles, *panels)]
         if int(entries.lengths.max(initial=0)) * 64 > entries.nnz:
             found.append({"format": "segments"})
