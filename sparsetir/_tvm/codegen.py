@@ -10,6 +10,8 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.backend.cuda import export_cuda_host
 
+from sparsetir._tvm.identifiers import with_harmless_names
+
 _build = importlib.import_module("tvm.tirx.build")
 
 
@@ -45,7 +47,7 @@ def cuda_source(func: tirx.PrimFunc) -> str:
 
 def _generate(func: tirx.PrimFunc, target: Any, own_pass: Any) -> Any:
     passes = tirx.transform
-    module = tvm.IRModule({str(func.attrs["global_symbol"]): func})
+    module = tvm.IRModule({str(func.attrs["global_symbol"]): with_harmless_names(func)})
     for step in (
         passes.BindTarget(target),
         passes.ConvertSSA(),

@@ -11,25 +11,29 @@ from sparsetir.ir.buffer import POSITION_CALL
 from sparsetir.ir.iteration import ITERATION_KEY
 from sparsetir.ir.program import LEVEL_KEY, TABLES_BLOCK, Stage, has_tables
 from sparsetir.script.scalars import subscript_scalars
+from sparsetir.script.spelling import print_with_unicode, with_function_identifiers
 from sparsetir.script.tidy import tidy_text
 
 _MARKS = ("path_to_underline", "path_to_annotate", "obj_to_underline", "obj_to_annotate")
 
 
 def print_script(print_stock: Callable[[Any, Any], str], obj: Any, config: Any) -> str:
-    text = print_stock(obj, config)
     functions = obj.functions.values() if isinstance(obj, IRModule) else [obj]
     if not any(has_tables(func) for func in functions):
-        return text
+        return print_stock(obj, config)
     # Marked-up text, as in the report of a structural mismatch, is not Python.
     if getattr(config, "print_line_numbers", False) or any(getattr(config, m, ()) for m in _MARKS):
-        return text
+        return print_stock(obj, config)
+    text = print_with_unicode(lambda spelled: print_stock(spelled, config), obj)
+    text, symbols = with_function_identifiers(text, _function_names(obj))
     tree = ast.parse(text)
     subscript_scalars(tree)
     # TVM declares the int64 sizes of signatures ahead of the functions, as TypeVars.
     type_vars = {ast.unparse(s.targets[0]): s for s in tree.body if isinstance(s, ast.Assign)}
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
+            if node.name in symbols:
+                _declare_symbol(node, symbols[node.name])
             _restore_function(node, set(type_vars))
     for name in type_vars.keys() - _signature_sizes(tree):
         tree.body.remove(type_vars[name])
@@ -37,6 +41,20 @@ def print_script(print_stock: Callable[[Any, Any], str], obj: Any, config: Any) 
     if not isinstance(obj, tirx.PrimFunc):
         header = "# from sparsetir.script import ir as I, tir as T\n"
     return f"{header}\n{tidy_text(tree)}"
+
+
+def _function_names(obj: Any) -> list[str]:
+    if isinstance(obj, IRModule):
+        return [str(var.name_hint) for var in obj.functions]
+    return [str(obj.attrs.get("global_symbol", "main"))]
+
+
+def _declare_symbol(func: ast.FunctionDef, symbol: str) -> None:
+    statements: list[Any] = func.body
+    for attrs in (stmt.value.args[0] for stmt in statements if _callee(stmt) == "func_attr"):
+        if "global_symbol" not in _entries(attrs):
+            attrs.keys.append(ast.Constant("global_symbol"))
+            attrs.values.append(ast.Constant(symbol))
 
 
 def _parse(text: str) -> Any:

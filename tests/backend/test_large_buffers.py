@@ -61,8 +61,8 @@ def test_spmm_gathers_past_int32():
 @pytest.mark.parametrize("sizes", [("n", "feat"), (ROWS, FEAT)], ids=["symbolic", "constant"])
 def test_cuda_offsets_are_64_bits_wide(sizes):
     source = st.build(copy_rows(sizes), "cuda-sim").source
-    offsets = re.findall(r"\b[XY]\w*\[(.*?)\](?: =|;)", source)
+    offsets = re.findall(r"\bv_[XY]\w*\[(.*?)\](?: =|;)", source)
     assert len(offsets) >= 2
     for offset in offsets:
         # The row id is widened before it is multiplied.
-        assert re.search(r"\(int64_t\)\(*Id_indices", offset), offset
+        assert re.search(r"\(int64_t\)\(*v_Id_indices", offset), offset
