@@ -44,7 +44,7 @@ class Dialect:
 
     def split(self, text: str, line: int) -> list[str]:
         # Not str.split(), because a no-break space groups digits.
-        if self.separator == SPACES:
+        if self.separator != "\t":
             text = text.replace("\t", " ").strip()
         if self.quote_mark in text:
             fields = self._split_quoted(text, line)

@@ -135,7 +135,7 @@ def _parse_at_once(text: str, layout: Layout, decimals: Decimals) -> np.ndarray 
 
 
 def _plain_lines(text: str, layout: Layout, mark: str | None) -> list[str] | None:
-    """The lines that are not empty, without quotes, and with `mark` as the only decimal point."""
+    """The lines without quotes, and with `mark` as the only decimal point."""
     separator = layout.dialect.separator
     # NumPy would split a number at these, with which spreadsheets group digits.
     text = text.replace("\xa0", _SPOILER).replace("\u202f", _SPOILER)
@@ -154,5 +154,6 @@ def _plain_lines(text: str, layout: Layout, mark: str | None) -> list[str] | Non
     if len(pieces) > 1:
         pieces[1::2] = inside.replace(separator, _SPOILER).split("\0")
     pieces[::2] = outside.split("\0")
-    blank = separator + " \t"
-    return [line for line in "".join(pieces).split("\n") if line.strip(blank)]
+    # NumPy skips empty lines, but not those that hold separators.
+    text = re.sub(f"\n[{re.escape(separator)} \t]+(?=\n)", "", "".join(["\n", *pieces, "\n"]))
+    return text.split("\n") if (text := text.strip("\n")) else None
