@@ -79,14 +79,17 @@ class Writer:
 
 @contextlib.contextmanager
 def writing(
-    path: PathLike, machine_code: bool = True, compression: int = zipfile.ZIP_STORED
+    path: PathLike,
+    machine_code: bool = True,
+    compression: int = zipfile.ZIP_STORED,
+    kind: type[Writer] = Writer,
 ) -> Iterator[Writer]:
     try:
         with (
             replacing(Path(path)) as partial,
             zipfile.ZipFile(partial, "w", compression) as archive,
         ):
-            writer = Writer(archive, machine_code)
+            writer = kind(archive, machine_code)
             yield writer
             archive.writestr(_MANIFEST, json.dumps(writer.manifest))
     except OSError as error:
