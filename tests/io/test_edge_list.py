@@ -208,6 +208,7 @@ def test_a_late_number_settles_the_decimal_mark(load, refusal):
     doubtful = "0;1;2\n" * 300 + "1;0;1,250\n"
     assert "line 301: the weight '1,250' is ambiguous" in refusal(doubtful, "a.csv")
     assert entries(load(doubtful + "1;1;0,5", "a.csv")) == [(0, 1, 600), (1, 0, 1.25), (1, 1, 0.5)]
+    assert load("0;1;1,250\n" * 300 + "1;1;0,500", "a.csv").data.tolist() == [375, 0.5]
     assert "line 301: the target '1.000' is ambiguous" in refusal("0 1\n" * 300 + "0 1.000", "a")
 
 

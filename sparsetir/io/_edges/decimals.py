@@ -6,6 +6,7 @@ from sparsetir.io._fault import FileFault, quote
 from sparsetir.io._text import parse_real
 
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_THOUSANDS_IN_TEXT = re.compile(r"(?<![0-9])[1-9][0-9]{0,2}[.,][0-9]{3}(?![0-9eE])")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([., '\xa0\u202f])[0-9]{3}(\1[0-9]{3})*([.,][0-9]*)?")
 _HINT = "give load_matrix the decimal mark as decimal='.' or decimal=','"
 
@@ -30,6 +31,12 @@ class Decimals:
         if mark := next((mark for mark in ".," if mark in word), None):
             self._learn(mark, word, name, line)
         return value
+
+    def may_settle(self, text: str) -> bool:
+        """Whether a number in `text` may remove a doubt, so that each has to be parsed here."""
+        if self.is_certain or not self._doubt:
+            return False
+        return str(self.mark) in _THOUSANDS_IN_TEXT.sub("", text)
 
     def check_settled(self) -> None:
         if self._doubt and not self.is_certain:

@@ -31,7 +31,7 @@ def read_edge_list(stream: BinaryIO, options: EdgeOptions) -> scipy.sparse.csr_a
             first_line = reader.line + 1
             reader.line += text.count("\n") + (not text.endswith("\n"))
             text = without_comments(text)
-            edges = _parse_at_once(text, layout, decimals)
+            edges = None if decimals.may_settle(text) else _parse_at_once(text, layout, decimals)
             if edges is None:
                 edges = _parse_by_line(enumerate(text.split("\n"), first_line), layout, decimals)
             chunks.append(edges)
