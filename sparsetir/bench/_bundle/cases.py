@@ -7,6 +7,7 @@ from typing import Any
 _HALVES = ("float16", "bfloat16")
 _DTYPES = ("float32", *_HALVES)
 _DETERMINISTIC = {"deterministic": True}
+_BOTH: tuple[dict[str, Any], ...] = ({}, _DETERMINISTIC)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def _spmm() -> Iterator[Case]:
     yield replace(plain, dtype="bfloat16", is_large=False)
     yield replace(plain, settings={"feat": 19}, is_large=False, tag="odd")
     yield _trained(plain, structure="subgraph", variants=({},), is_large=True)
-    yield _trained(plain, dtype="float16", variants=({}, _DETERMINISTIC))
+    yield _trained(plain, dtype="float16", variants=_BOTH)
     for reduce in ("mean", "max"):
         yield _trained(plain, settings={"feat": 128, "reduce": reduce}, tag=reduce)
     for dtype in _DTYPES:
@@ -91,8 +92,7 @@ def _attention() -> Iterator[Case]:
 
 
 def _rgcn() -> Iterator[Case]:
-    both = ({}, _DETERMINISTIC)
-    plain = Case("rgcn", "relations", "float32", {"c_in": 64, "c_out": 64}, both, is_large=True)
+    plain = Case("rgcn", "relations", "float32", {"c_in": 64, "c_out": 64}, _BOTH, is_large=True)
     yield plain
     yield replace(plain, dtype="float16", variants=({},))
     yield replace(plain, dtype="bfloat16", variants=({},), is_large=False)
@@ -104,7 +104,7 @@ def _grids() -> Iterator[Case]:
     channels = {"c_in": 64, "c_out": 64}
     in_place = {**channels, "kernel_size": 3, "submanifold": True}
     plain = Case("conv", "cloud", "float32", in_place, is_large=True)
-    yield replace(plain, variants=({}, _DETERMINISTIC))
+    yield replace(plain, variants=_BOTH)
     yield replace(plain, dtype="float16")
     yield replace(plain, dtype="bfloat16", is_large=False)
     yield _trained(plain, is_large=True)
@@ -114,7 +114,7 @@ def _grids() -> Iterator[Case]:
         "depthwise": {**in_place, "groups": 64},
         "pointwise": {**in_place, "kernel_size": 1, "activation": "silu"},
     }.items():
-        variants = ({}, _DETERMINISTIC) if tag == "strided" else ({},)
+        variants = _BOTH if tag == "strided" else ({},)
         yield _trained(plain, settings=settings, variants=variants, tag=tag)
     for mode, dtype in (("max", "float32"), ("avg", "float16")):
         settings = {"channels": 128, "kernel_size": 2, "stride": 2, "mode": mode}

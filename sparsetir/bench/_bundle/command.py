@@ -108,6 +108,7 @@ class _Run:
             self._worker.stop()
 
     def _start(self, entries: list[Json]) -> None:
+        self._seconds_left()
         self._worker.start()
         machine = self._worker.machine
         versions = {"python": platform.python_version(), "compiler": tool_version(self._compiler)}

@@ -21,7 +21,9 @@ class Packer(archive.Writer):
     def array(self, array: np.ndarray) -> Json:
         words = np.ascontiguousarray(array).reshape(-1).view(f"int{8 * array.itemsize}")
         sample = words[len(words) // 2 :][:_SAMPLE]
-        in_steps = min((False, True), key=lambda x: len(zlib.compress(_planes(sample, x).copy())))
+        in_steps = min(
+            (False, True), key=lambda x: len(zlib.compress(_planes(sample, x).tobytes()))
+        )
         planes = super().array(_planes(words, in_steps))
         return {**planes, "in_steps": in_steps, "type": array.dtype.name, "extents": array.shape}
 
