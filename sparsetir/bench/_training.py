@@ -19,7 +19,7 @@ from sparsetir.errors import InputError, ToolchainError
 # Takes the module that has the layers and the number of features, and gives one layer.
 Layer = Callable[[Any, int], Any]
 
-# Of an array's largest value. A ReLU at nearly 0 may fall on either side, which rules out less.
+# Of an array's largest value. A score at nearly 0 may fall on either side of GAT's leaky ReLU.
 _TOLERANCE = 2e-3
 # A step of PyG's can take seconds, so only its paths that did best in a trial are timed in full.
 _FINALISTS, _CLOSE = 2, 2.0
@@ -34,7 +34,7 @@ class _Trainer:
         self.optimiser = torch.optim.Adam(self.model.parameters(), 1e-3)
 
     def step(self) -> None:
-        self._differentiate()
+        self._differentiate(self.torch.relu)
         self.optimiser.step()
         self.optimiser.zero_grad()
 
@@ -44,15 +44,16 @@ class _Trainer:
     def outcome(self) -> list[Any]:
         """The output, and each parameter's gradient."""
         self.optimiser.zero_grad()
-        out = self._differentiate().detach()
+        # Rounding would flip some of a ReLU's inputs, and each flip shows in the gradients.
+        out = self._differentiate(self.torch.nn.functional.silu).detach()
         return [out, *(value.grad for _, value in sorted(self.model.named_parameters()))]
 
     def proof(self) -> Any:
         return self.torch.cat([x.flatten() for x in self.outcome()])
 
-    def _differentiate(self) -> Any:
+    def _differentiate(self, activation: Callable[[Any], Any]) -> Any:
         first, second = self.model
-        out = second(first(self.x, self.graph).relu(), self.graph)
+        out = second(activation(first(self.x, self.graph)), self.graph)
         self.torch.nn.functional.cross_entropy(out, self.labels).backward()
         return out
 
