@@ -8,20 +8,18 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from sparsetir.bench._case import Call, Case
+from sparsetir.bench._case import Call, Case, Work
 from sparsetir.bench._check import Reference
 from sparsetir.bench._device import Device
-from sparsetir.bench._matrices import benchmark_matrices
+from sparsetir.bench._exact import beside, dtype_of, library_of, widened, zeros
+from sparsetir.bench._matrices import benchmark_matrices, used_columns, used_rows
+from sparsetir.bench._setup import planned
 
-_TOKENS, _HEADS, _WINDOW = 4096, 12, 256
-_SIMULATED_TOKENS, _SIMULATED_HEADS, _SIMULATED_WINDOW = 40, 2, 4
 _CHUNK_ROWS = 128
 
 
 def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Case]:
-    tokens, heads, window = _TOKENS, _HEADS, _WINDOW
-    if device.is_simulated:
-        tokens, heads, window = _SIMULATED_TOKENS, _SIMULATED_HEADS, _SIMULATED_WINDOW
+    tokens, heads, window = device.sized((40, 2, 4), (4096, 12, 256), (8192, 12, 256))
     loaded = benchmark_matrices(files, device) if files else []
     # Imported late so that a bad file is reported without waiting for TVM.
     from sparsetir.ops import SparseAttention
@@ -32,11 +30,16 @@ def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterato
         sizes = {"tokens": queries, "nnz": mask.nnz, "heads": heads}
         for feat in feats:
             operands = device.random(*((rows, heads, feat) for rows in (queries, keys, keys)))
+            plan, setup = planned(partial(SparseAttention, mask, heads, feat), operands, device)
+            vectors = (used_rows(mask) + 2 * used_columns(mask) + queries) * heads
             case = Case(
                 labels={"mask": name, **sizes, "feat": feat},
-                reference=reference(mask, *map(device.to_numpy, operands)),
-                ours=partial(SparseAttention(mask, heads, feat, target=device.target), *operands),
+                reference=reference(mask, *operands),
+                ours=partial(plan, *operands),
                 peers={},
+                format=plan.format,
+                work=Work(vectors * feat * device.itemsize, 4 * mask.nnz * heads * feat),
+                setup=setup,
             )
             if device.torch is not None:
                 # The peers get the layout that they prefer, at no charge.
@@ -49,23 +52,23 @@ def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterato
             yield case
 
 
-def reference(
-    mask: scipy.sparse.csr_array, q: np.ndarray, k: np.ndarray, v: np.ndarray
-) -> Reference:
-    q, k, v = (x.astype(np.float64).swapaxes(0, 1) for x in (q, k, v))
-    values, magnitudes = np.zeros((2, *q.shape))
-    pattern, feat = _pattern(mask), q.shape[2]
+def reference(mask: scipy.sparse.csr_array, q: Any, k: Any, v: Any) -> Reference:
+    dtype, pattern, feat = dtype_of(q), _pattern(mask), q.shape[2]
+    q, k, v = (widened(x).swapaxes(0, 1) for x in (q, k, v))
+    values, magnitudes = zeros((2, *q.shape), q)
     for start in range(0, mask.shape[0], _CHUNK_ROWS):
         rows = slice(start, start + _CHUNK_ROWS)
-        cols = np.unique(pattern[rows].indices)
+        seen = np.unique(pattern[rows].indices).astype(np.int64)
+        cols = beside(seen, q)
         # Operands lie within [-1, 1], so no score overflows float64's exp.
-        weights = np.exp(q[:, rows] @ k[:, cols].swapaxes(1, 2) / np.sqrt(feat))
-        weights *= pattern[rows][:, cols].toarray()
-        weights /= weights.sum(axis=2, keepdims=True).clip(min=np.finfo(np.float64).tiny)
+        weights = library_of(q).exp(q[:, rows] @ k[:, cols].swapaxes(1, 2) / feat**0.5)
+        weights *= beside(pattern[rows][:, seen].toarray(), q)
+        weights /= weights.sum(2)[:, :, None].clip(min=float(np.finfo(np.float64).tiny))
         values[:, rows], magnitudes[:, rows] = weights @ v[:, cols], weights @ abs(v[:, cols])
     # A weight carries the rounding of its own dot product.
     terms = np.diff(mask.indptr)[:, None, None] + feat
-    return Reference.of_sums(values.swapaxes(0, 1), magnitudes.swapaxes(0, 1), terms)
+    by_token = values.swapaxes(0, 1), magnitudes.swapaxes(0, 1)
+    return Reference.of_sums(*by_token, terms, dtype, rounds_terms=True)
 
 
 def _pattern(mask: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
@@ -80,7 +83,7 @@ def _by_token(attend: Callable[..., Any], by_head: list[Any], **options: Any) ->
 def _masked(mask: scipy.sparse.csr_array, by_head: list[Any], device: Device) -> list[Call]:
     torch, allowed = device.torch, device.put(_pattern(mask).toarray())
     # torch would turn a boolean mask into this one on every call.
-    additive = torch.where(allowed, 0.0, -torch.inf)
+    additive = torch.where(allowed, 0.0, -torch.inf).to(by_head[0].dtype)
     return [
         _by_token(torch.nn.functional.scaled_dot_product_attention, by_head, attn_mask=additive)
     ]

@@ -10,6 +10,25 @@ Call = Callable[[], Any]
 
 
 @dataclass(frozen=True)
+class Work:
+    """The least that a call must do: move each operand and the result once, and multiply."""
+
+    bytes: int
+    # A multiply-add counts as two. Padding does not count.
+    flops: int
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is paid once, before the first call."""
+
+    plan_seconds: float
+    compile_seconds: float
+    # Whether every kernel was in the compile cache already.
+    is_cache_warm: bool
+
+
+@dataclass(frozen=True)
 class Case:
     """One input at one size. Every call allocates and returns its own output."""
 
@@ -23,17 +42,27 @@ class Case:
     notes: list[str] = field(default_factory=list)
     # Cases with a title get a table and a mean of their own.
     title: str = ""
-    # For a job whose result is no array: what the reference checks in its place.
+    # For a job whose result is no array: what the reference checks in its place. Such a job
+    # is timed whole, with the host's share, on a GPU too.
     proof: Call | None = None
+    # The sparse format that our plan keeps.
+    format: str | None = None
+    work: Work | None = None
+    setup: Setup | None = None
 
     def add_peer(self, name: str, prepare: Callable[[], list[Call]]) -> None:
-        """Adds a peer that may not work on this machine, or else a note that says why not."""
-        try:
-            calls = prepare()
-            for call in calls:
-                call()
-        except Exception as error:  # Another project's compiler or extension may raise anything.
-            cause = str(error).strip().partition("\n")[0]
-            self.notes.append(f"{name} could not run here: {type(error).__name__}: {cause}")
+        """Adds those of a peer's ways that work here, or else a note that says why none does."""
+        causes: list[str] = []
+
+        def attempt(step: Call) -> list[Any]:
+            try:
+                return [step()]
+            except Exception as error:  # Another project's compiler may raise anything.
+                first_line = str(error).strip().partition("\n")[0]
+                causes.append(f"{type(error).__name__}: {first_line}")
+                return []
+
+        if working := [call for calls in attempt(prepare) for call in calls if attempt(call)]:
+            self.peers[name] = working
         else:
-            self.peers[name] = calls
+            self.notes.append(f"{name} could not run here: {causes[0]}")

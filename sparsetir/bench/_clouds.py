@@ -43,7 +43,7 @@ class Cloud:
 def benchmark_clouds(files: Sequence[str], device: Device) -> list[Cloud]:
     """All are loaded now, so that a bad file fails before any timing."""
     if not files:
-        sizes = (2, 60, 0.3) if device.is_simulated else (40, 1_500, 6.0)
+        sizes = device.sized((2, 60, 0.3), (40, 1_500, 6.0), (250, 1_500, 11.0))
         return [_cloud("scene", _scene(*sizes))]
     return [_cloud(name, load_points(file)) for name, file in named(files)]
 

@@ -10,34 +10,43 @@ from typing import Any
 from sparsetir.bench._case import Call, Case
 from sparsetir.bench._clouds import Cloud, benchmark_clouds
 from sparsetir.bench._device import Device
-from sparsetir.bench._edges import planned_torch, reference
+from sparsetir.bench._edges import planned_torch, reference, work
+from sparsetir.bench._setup import planned
 
 _WINDOW = (3, 3, 3)
 
 
 def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Case]:
-    for cloud in benchmark_clouds(files, device):
+    clouds = benchmark_clouds(files, device)
+    # Imported late so that a bad file is reported without waiting for TVM.
+    from sparsetir.ops import SparseConv
+
+    for cloud in clouds:
         edges = cloud.neighbours()
         sizes = {"sites": edges.num_nodes, "pairs": len(edges.src)}
         for feat in feats:
             x, weights = device.random((edges.num_nodes, feat), (feat, feat, *_WINDOW))
             by_tap = weights.reshape(feat, feat, -1).swapaxes(0, 2)
             labels: dict[str, str | int] = {"cloud": cloud.name, **sizes, "feat": feat}
-            expected = reference(edges, device.to_numpy(x), device.to_numpy(by_tap))
-            plan = partial(_plan, cloud, feat, device)
+            expected = reference(edges, x, by_tap)
+            make = partial(_plan, SparseConv, cloud, feat)
+            plan, setup = planned(make, [x, weights], device)
 
             case = Case(
                 labels,
                 expected,
-                ours=partial(plan(), x, weights),
+                ours=partial(plan, x, weights),
                 peers=planned_torch(edges, x, by_tap, device),
                 title="Submanifold 3x3x3 convolution, planned beforehand",
+                work=work(edges, feat, device),
+                setup=setup,
             )
             if device.can_run("spconv"):
                 case.add_peer("spconv", partial(_spconv, cloud, x, weights, device))
             yield case
 
             # Rebinding drops the plan above, which would otherwise lend its map to these.
+            plan = partial(make, **device.plan_options)
             case = Case(
                 labels,
                 expected,
@@ -53,13 +62,8 @@ def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterato
             yield case
 
 
-def _plan(cloud: Cloud, feat: int, device: Device) -> Any:
-    # Imported late so that a bad file is reported without waiting for TVM.
-    from sparsetir.ops import SparseConv
-
-    plan = SparseConv(
-        cloud.coords, cloud.shape, feat, feat, _WINDOW, submanifold=True, target=device.target
-    )
+def _plan(operator: Any, cloud: Cloud, feat: int, **options: Any) -> Any:
+    plan = operator(cloud.coords, cloud.shape, feat, feat, _WINDOW, submanifold=True, **options)
     # A plan leaves binding its indices to the first call, but that is planning too.
     _ = plan._without_bias
     return plan

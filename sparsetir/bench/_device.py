@@ -1,16 +1,22 @@
-"""Where a benchmark runs: its memory, its threads and its clock."""
+"""Where a benchmark runs: its memory, its number type, its threads and its clocks."""
 
+import functools
 import importlib
 import importlib.util
 import os
 import time
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from sparsetir.bench._case import Call
+from sparsetir.bench._gpu_clock import GpuClock
+from sparsetir.bench._machine import usable_cores
 from sparsetir.errors import ToolchainError
+from sparsetir.runtime.arrays import numpy_dtype
+
+Size = TypeVar("Size")
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,8 @@ class Device:
     # The torch module, or None where it is missing or of no use.
     torch: Any
     description: str
+    dtype: str = "float32"
+    tune: bool = False
 
     @classmethod
     def open(cls, target: str) -> Self:
@@ -31,12 +39,13 @@ class Device:
                     "--target cuda needs a GPU and a CUDA build of torch; "
                     "--target cuda-sim checks the same kernel without either"
                 )
+            torch.set_float32_matmul_precision("highest")  # No TF32, which ours does not use.
             return cls(target, torch, f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
         if torch is None:
             return cls(target, None, "install torch for the fastest peers")
         if "OMP_NUM_THREADS" not in os.environ:
             # torch leaves out hyperthreads by default.
-            torch.set_num_threads(_usable_cores())
+            torch.set_num_threads(usable_cores())
         threads = f"threads: {torch.get_num_threads()}"
         return cls(target, torch, f"{threads}, torch {torch.__version__}")
 
@@ -48,16 +57,44 @@ class Device:
     def is_gpu(self) -> bool:
         return self.target == "cuda"
 
+    @property
+    def itemsize(self) -> int:
+        return numpy_dtype(self.dtype).itemsize
+
+    @property
+    def plan_options(self) -> dict[str, Any]:
+        return {"target": self.target, "dtype": self.dtype, "tune": self.tune}
+
+    def sized(self, simulated: Size, cpu: Size, gpu: Size) -> Size:
+        """The size of a generated input here."""
+        return simulated if self.is_simulated else gpu if self.is_gpu else cpu
+
     def put(self, array: np.ndarray) -> Any:
         """A copy in torch's own memory: NumPy aligns less, which would slow torch's kernels."""
         if self.torch is None:
             return array
-        return self.torch.tensor(array, device="cuda" if self.is_gpu else "cpu")
+        return self.torch.tensor(array, device=self._place)
 
-    def random(self, *shapes: tuple[int, ...]) -> list[Any]:
-        """Different float32 operands within [-1, 1], the same on every run."""
-        generator = np.random.default_rng(0)
-        return [self.put(2 * generator.random(shape, np.float32) - 1) for shape in shapes]
+    def operand(self, array: np.ndarray, dtype: str | None = None) -> Any:
+        """Values in the benchmark's number type, or else in `dtype`."""
+        if self.torch is None:
+            return array.astype(numpy_dtype(dtype or self.dtype))
+        return self.put(array).to(getattr(self.torch, dtype or self.dtype))
+
+    def random(self, *shapes: tuple[int, ...], dtype: str | None = None) -> list[Any]:
+        """Different operands within [-1, 1], the same on every run."""
+        if not self.is_gpu:
+            generator = np.random.default_rng(0)
+            return [self.operand(2 * generator.random(x, np.float32) - 1, dtype) for x in shapes]
+        seeded = self.torch.Generator(self._place).manual_seed(0)
+        drawn = (self.torch.rand(shape, generator=seeded, device=self._place) for shape in shapes)
+        return [(2 * x - 1).to(getattr(self.torch, dtype or self.dtype)) for x in drawn]
+
+    def ones(self, count: int) -> Any:
+        """A float32 vector."""
+        if self.torch is None:
+            return np.ones(count, np.float32)
+        return self.torch.ones(count, device=self._place)
 
     def can_run(self, package: str) -> bool:
         """Whether an optional package of peers is installed, along with the torch it needs."""
@@ -68,23 +105,26 @@ class Device:
         return array if isinstance(array, np.ndarray) else array.cpu().numpy()
 
     def seconds(self, call: Call, repeats: int) -> float:
-        """How long `repeats` calls in a row take."""
-        if self.is_gpu:
-            start, end = (self.torch.cuda.Event(enable_timing=True) for _ in range(2))
-            self.torch.cuda.synchronize()
-            start.record()
-            for _ in range(repeats):
-                call()
-            end.record()
-            end.synchronize()
-            return start.elapsed_time(end) / 1e3
+        """How long `repeats` calls in a row take, by the wall clock."""
+        self._wait()
         started = time.perf_counter()
         for _ in range(repeats):
             call()
+        self._wait()
         return time.perf_counter() - started
 
+    def kernel_seconds(self, call: Call, repeats: int) -> float:
+        """The same, but on a GPU only the time that the GPU works."""
+        return (self._gpu_clock if self.is_gpu else self).seconds(call, repeats)
 
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    @functools.cached_property
+    def _gpu_clock(self) -> GpuClock:
+        return GpuClock(self.torch)
+
+    @property
+    def _place(self) -> str:
+        return "cuda" if self.is_gpu else "cpu"
+
+    def _wait(self) -> None:
+        if self.is_gpu:
+            self.torch.cuda.synchronize()

@@ -21,7 +21,7 @@ _COUNTS = ("num_nodes", "num_rels")
 def benchmark_graphs(files: Sequence[str], device: Device) -> list[tuple[str, Edges]]:
     """Named graphs, with each edge's inverse under a relation of its own."""
     if not files:
-        sizes = (60, 100, 3) if device.is_simulated else (20_000, 100_000, 50)
+        sizes = device.sized((60, 100, 3), (20_000, 100_000, 50), (200_000, 1_000_000, 50))
         return [("power-law", _with_inverses(_generated(*sizes)))]
     return [(name, _with_inverses(read_file(file, _read))) for name, file in named(files)]
 

@@ -1,7 +1,6 @@
-"""The sparse matrices that benchmarks run on: the user's files, or a generated graph."""
+"""The sparse matrices that benchmarks run on: the user's files, or a generated one."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,18 +8,27 @@ import numpy as np
 import scipy.sparse
 
 from sparsetir.bench._device import Device
+from sparsetir.bench._exact import compressed
 from sparsetir.errors import InputError
 from sparsetir.io import load_matrix
 
+_BLOCK_SIDE = 32
+# The share of a generated weight matrix that is stored.
+_DENSITY = 0.1
+
 
 def benchmark_matrices(
-    files: Sequence[str], device: Device
+    files: Sequence[str], device: Device, generate: str = "power-law"
 ) -> list[tuple[str, scipy.sparse.csr_array]]:
     """Named float32 matrices. All are loaded now, so that a bad file fails before any timing."""
-    if not files:
-        nodes, edges = (500, 2_000) if device.is_simulated else (20_000, 200_000)
-        return [("power-law", power_law_graph(nodes, edges))]
-    return [(name, _load(file)) for name, file in named(files)]
+    if files:
+        return [(name, _load(file)) for name, file in named(files)]
+    if generate == "blocks":
+        return [(generate, block_sparse(device.sized(256, 4096, 8192)))]
+    if generate == "pruned":
+        return [(generate, pruned_weights(device.sized(128, 2048, 8192)))]
+    sizes = device.sized((500, 2_000), (20_000, 200_000), (250_000, 2_500_000))
+    return [(generate, power_law_graph(*sizes))]
 
 
 def named(files: Sequence[str]) -> list[tuple[str, str]]:
@@ -38,12 +46,20 @@ def index_types(largest: int) -> list[type]:
 
 
 def torch_csr(matrix: scipy.sparse.csr_array, index_type: type, device: Device) -> Any:
-    arrays = matrix.indptr.astype(index_type), matrix.indices.astype(index_type), matrix.data
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        return device.torch.sparse_csr_tensor(
-            *map(device.put, arrays), matrix.shape, check_invariants=True
-        )
+    indices = [device.put(array.astype(index_type)) for array in (matrix.indptr, matrix.indices)]
+    return compressed("csr", [*indices, device.operand(matrix.data)], matrix.shape)
+
+
+def csr_index_bytes(matrix: scipy.sparse.csr_array) -> int:
+    return 4 * (matrix.nnz + matrix.shape[0] + 1)
+
+
+def used_rows(matrix: scipy.sparse.csr_array) -> int:
+    return int(np.count_nonzero(np.diff(matrix.indptr)))
+
+
+def used_columns(matrix: scipy.sparse.csr_array) -> int:
+    return int(np.count_nonzero(np.bincount(matrix.indices)))
 
 
 def power_law_graph(nodes: int, edges: int) -> scipy.sparse.csr_array:
@@ -58,6 +74,25 @@ def power_law_graph(nodes: int, edges: int) -> scipy.sparse.csr_array:
     weights = generator.uniform(0.5, 1.5, edges).astype(np.float32)
     directed = scipy.sparse.csr_array((weights, tuple(ends)), shape=(nodes, nodes))
     return directed + directed.T
+
+
+def block_sparse(side: int) -> scipy.sparse.csr_array:
+    """A square matrix of full blocks at random places."""
+    generator = np.random.default_rng(0)
+    places = scipy.sparse.csr_array(generator.random((side // _BLOCK_SIDE,) * 2) < _DENSITY)
+    blocks = generator.standard_normal((places.nnz, _BLOCK_SIDE, _BLOCK_SIDE), np.float32)
+    return scipy.sparse.bsr_array((blocks, places.indices, places.indptr), (side, side)).tocsr()
+
+
+def pruned_weights(side: int) -> scipy.sparse.csr_array:
+    """A square layer that keeps its largest weights. Its rows and columns differ in scale."""
+    generator = np.random.default_rng(0)
+    weights = generator.standard_normal((side, side), np.float32)
+    for shape in (side, 1), (1, side):
+        weights *= generator.lognormal(0, 0.25, shape).astype(np.float32)
+    # Some rows are enough to find the threshold.
+    weights *= abs(weights) > np.quantile(abs(weights[:512]), 1 - _DENSITY)
+    return scipy.sparse.csr_array(weights)
 
 
 def _load(file: str) -> scipy.sparse.csr_array:

@@ -9,8 +9,9 @@ import numpy as np
 
 from sparsetir.bench._case import Call, Case
 from sparsetir.bench._device import Device
-from sparsetir.bench._edges import Edges, planned_torch, reference
+from sparsetir.bench._edges import Edges, planned_torch, reference, work
 from sparsetir.bench._knowledge_graphs import benchmark_graphs
+from sparsetir.bench._setup import planned
 
 
 def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Case]:
@@ -23,15 +24,16 @@ def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterato
         sizes = {"nodes": nodes, "relations": relations, "edges": len(edges.src)}
         for feat in feats:
             x, weights = device.random((nodes, feat), (relations, feat, feat))
-            plan = RGCN(
-                edges.src, edges.dst, edges.rel, nodes, relations, feat, feat, target=device.target
-            )
+            make = partial(RGCN, edges.src, edges.dst, edges.rel, nodes, relations, feat, feat)
+            plan, setup = planned(make, [x, weights], device)
             case = Case(
                 labels={"graph": name, **sizes, "feat": feat},
-                reference=reference(edges, device.to_numpy(x), device.to_numpy(weights)),
+                reference=reference(edges, x, weights),
                 ours=partial(plan, x, weights),
                 peers=planned_torch(edges, x, weights, device),
                 notes=["The counts include the inverse edges and their relations."],
+                work=work(edges, feat, device),
+                setup=setup,
             )
             if device.can_run("torch_geometric"):
                 case.add_peer("PyG", partial(_pyg, edges, x, weights, device))

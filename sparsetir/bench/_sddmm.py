@@ -1,4 +1,4 @@
-"""The SDDMM benchmark, beside `torch.sparse.sampled_addmm`."""
+"""The SDDMM benchmark, beside `torch.sparse.sampled_addmm`, which on a GPU is cuSPARSE."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -7,12 +7,21 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from sparsetir.bench._case import Call, Case
+from sparsetir.bench._case import Call, Case, Work
 from sparsetir.bench._check import Reference
 from sparsetir.bench._device import Device
-from sparsetir.bench._matrices import benchmark_matrices, index_types, torch_csr
+from sparsetir.bench._exact import beside, dtype_of, widened, zeros
+from sparsetir.bench._matrices import (
+    benchmark_matrices,
+    csr_index_bytes,
+    index_types,
+    torch_csr,
+    used_columns,
+    used_rows,
+)
+from sparsetir.bench._setup import planned
 
-_CHUNK_VALUES = 1 << 18
+_CHUNK_VALUES = 1 << 22
 
 
 def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Case]:
@@ -24,28 +33,40 @@ def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterato
         rows, cols = matrix.shape
         for feat in feats:
             x, y = device.random((rows, feat), (cols, feat))
-            yield Case(
+            plan, setup = planned(partial(SDDMM, matrix, feat), [x, y], device)
+            values = matrix.nnz + (used_rows(matrix) + used_columns(matrix)) * feat
+            case = Case(
                 labels={"matrix": name, "rows": rows, "nnz": matrix.nnz, "feat": feat},
-                reference=reference(matrix, device.to_numpy(x), device.to_numpy(y)),
-                ours=partial(SDDMM(matrix, feat, target=device.target), x, y),
-                peers=peers(matrix, x, y, device),
+                reference=reference(matrix, x, y),
+                ours=partial(plan, x, y),
+                peers={},
+                format=plan.format,
+                work=Work(
+                    values * device.itemsize + csr_index_bytes(matrix), 2 * matrix.nnz * feat
+                ),
+                setup=setup,
             )
+            if device.torch is not None:
+                peer = "cuSPARSE" if device.is_gpu else "sampled_addmm"
+                case.add_peer(peer, partial(_sampled, matrix, x, y, device))
+            if device.is_gpu:
+                case.notes.append("cuSPARSE is called through torch.sparse.sampled_addmm.")
+            yield case
 
 
-def reference(matrix: scipy.sparse.csr_array, x: np.ndarray, y: np.ndarray) -> Reference:
-    rows = np.arange(matrix.shape[0]).repeat(np.diff(matrix.indptr))
-    values, magnitudes = np.empty((2, matrix.nnz))
+def reference(matrix: scipy.sparse.csr_array, x: Any, y: Any) -> Reference:
+    rows = beside(np.arange(matrix.shape[0]).repeat(np.diff(matrix.indptr)), x)
+    cols = beside(matrix.indices.astype(np.int64), x)
+    values, magnitudes = zeros((2, matrix.nnz), x)
     step = max(_CHUNK_VALUES // x.shape[1], 1)
     for start in range(0, matrix.nnz, step):
         chunk = slice(start, start + step)
-        products = np.multiply(x[rows[chunk]], y[matrix.indices[chunk]], dtype=np.float64)
-        values[chunk], magnitudes[chunk] = products.sum(axis=1), abs(products).sum(axis=1)
-    return Reference.of_sums(values, magnitudes, np.array(x.shape[1]))
+        products = widened(x[rows[chunk]]) * widened(y[cols[chunk]])
+        values[chunk], magnitudes[chunk] = products.sum(1), abs(products).sum(1)
+    return Reference.of_sums(values, magnitudes, np.array(x.shape[1]), dtype_of(x))
 
 
-def peers(matrix: scipy.sparse.csr_array, x: Any, y: Any, device: Device) -> dict[str, list[Call]]:
-    if device.torch is None:
-        return {}
+def _sampled(matrix: scipy.sparse.csr_array, x: Any, y: Any, device: Device) -> list[Call]:
     # A transposed view keeps each dot product contiguous, which is torch's fast layout.
     columns = y.T
 
@@ -53,4 +74,4 @@ def peers(matrix: scipy.sparse.csr_array, x: Any, y: Any, device: Device) -> dic
         return device.torch.sparse.sampled_addmm(pattern, x, columns, beta=0).values()
 
     patterns = (torch_csr(matrix, index_type, device) for index_type in index_types(matrix.nnz))
-    return {"sampled_addmm": [partial(sampled, pattern) for pattern in patterns]}
+    return [partial(sampled, pattern) for pattern in patterns]

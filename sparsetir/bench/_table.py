@@ -3,46 +3,20 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-OURS = "sparsetir"
-
-
-@dataclass(frozen=True)
-class Row:
-    labels: dict[str, str | int]
-    mismatch: str | None
-    # By contender, ours first. Empty if the case was not timed.
-    seconds: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def has_peers(self) -> bool:
-        return len(self.seconds) > 1
-
-    @property
-    def speedup(self) -> float:
-        fastest_peer = min(time for name, time in self.seconds.items() if name != OURS)
-        return fastest_peer / self.seconds[OURS]
+from sparsetir.bench._results import OURS, Row
 
 
-def format_table(rows: Sequence[Row]) -> str:
+def format_times(rows: Sequence[Row]) -> str:
     timed = [row for row in rows if row.seconds]
-    headings = [*rows[0].labels, "check"]
     compared = [row for row in timed if row.has_peers]
-    headings += dict.fromkeys(name for row in timed for name in row.seconds)
+    headings = [*rows[0].labels, "check", *dict.fromkeys(n for row in timed for n in row.seconds)]
     if compared:
         headings.append("speedup")
-    grid = [headings]
-    for row in rows:
-        cells = _cells(row)
-        grid.append([cells.get(heading, "-") for heading in headings])
-    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-    lines = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
-        for name, *rest in grid
-    ]
+    lines = _grid(headings, [_time_cells(row) for row in rows])
     if timed:
-        lines += ["", "Times are medians, in milliseconds."]
+        ratios = " In brackets is a peer's time over ours." if compared else ""
+        lines += ["", f"Times are medians, in milliseconds.{ratios}"]
     # A mean over only the cases that passed would flatter.
     if len(compared) == len(rows):
         speedups = [row.speedup for row in rows]
@@ -53,19 +27,68 @@ def format_table(rows: Sequence[Row]) -> str:
     return "\n".join(lines)
 
 
-def _cells(row: Row) -> dict[str, str]:
-    cells = {
-        heading: f"{label:,}" if isinstance(label, int) else label
-        for heading, label in row.labels.items()
-    }
+def format_costs(rows: Sequence[Row]) -> str:
+    """How near each case is to the machine's limits, and what its plan costs. May be empty."""
+    rows = [row for row in rows if row.seconds and (row.limits or row.setup)]
+    if not rows:
+        return ""
+    cells = [_cost_cells(row) for row in rows]
+    lines = [*_grid(list(dict.fromkeys(key for row in cells for key in row)), cells), ""]
+    if limits := rows[0].limits:
+        lines.append(
+            f"The limits measured here are {_digits(limits.bytes_per_second / 1e9)} GB/s in a "
+            f"copy and {_digits(limits.flops_per_second / 1e9)} GFLOP/s in a dense product."
+        )
+    if any("payback" in row for row in cells):
+        lines.append(
+            "Payback is the number of calls that win back planning from the fastest peer; "
+            "+compile adds compiling."
+        )
+    return "\n".join(lines).rstrip()
+
+
+def _grid(headings: list[str], rows: Sequence[dict[str, str]]) -> list[str]:
+    grid = [headings, *([row.get(heading, "-") for heading in headings] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+        for name, *rest in grid
+    ]
+
+
+def _time_cells(row: Row) -> dict[str, str]:
+    cells = {heading: _label(label) for heading, label in row.labels.items()}
     cells["check"] = "FAILED" if row.mismatch else "ok"
-    cells |= {name: _milliseconds(time) for name, time in row.seconds.items()}
+    for name, time in row.seconds.items():
+        ratio = "" if name == OURS else f" ({_digits(row.ratios[name])}x)"
+        cells[name] = _digits(time * 1e3) + ratio
     if row.has_peers:
         cells["speedup"] = f"{row.speedup:.2f}x"
     return cells
 
 
-def _milliseconds(seconds: float) -> str:
+def _cost_cells(row: Row) -> dict[str, str]:
+    cells = {heading: _label(label) for heading, label in row.short_labels.items()}
+    if row.format:
+        cells["format"] = row.format
+    if row.work and row.bound:
+        limit, share = row.bound
+        cells["GB/s"] = _digits(row.work.bytes / row.seconds[OURS] / 1e9)
+        cells["GFLOP/s"] = _digits(row.work.flops / row.seconds[OURS] / 1e9)
+        cells |= {"limit": limit, "share": f"{share:.1%}"}
+    if row.setup:
+        cells["plan ms"] = _digits(row.setup.plan_seconds * 1e3)
+        cells["compile ms"] = f"{row.setup.compile_seconds * 1e3:.0f}"
+        cells["cache"] = "warm" if row.setup.is_cache_warm else "cold"
+        for heading, calls in zip(("payback", "+compile"), row.payback, strict=False):
+            cells[heading] = "never" if calls is None else f"{calls:,}"
+    return cells
+
+
+def _label(label: str | int) -> str:
+    return f"{label:,}" if isinstance(label, int) else label
+
+
+def _digits(value: float) -> str:
     """At least three significant digits, and never an exponent."""
-    value = seconds * 1e3
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"

@@ -19,16 +19,15 @@ _SLOW_RATIO = 3
 _SLOW_ROUNDS = 3
 
 
-def median_seconds(calls: Sequence[Call], stopwatch: Stopwatch) -> list[float]:
+def median_seconds(
+    calls: Sequence[Call], stopwatch: Stopwatch, most_repeats: int = _MOST_REPEATS
+) -> list[float]:
     """Each call's median time. `stopwatch(call, n)` gives the seconds that n calls take.
 
     The first call is ours. Any other that is far behind the fastest runs in only a few rounds.
     """
     estimates = [min(stopwatch(call, 1) for _ in range(_WARM_UP_CALLS)) for call in calls]
-    repeats = [
-        math.ceil(_SAMPLE_SECONDS / max(estimate, _SAMPLE_SECONDS / _MOST_REPEATS))
-        for estimate in estimates
-    ]
+    repeats = [min(math.ceil(_SAMPLE_SECONDS / max(x, 1e-9)), most_repeats) for x in estimates]
     everyone = list(range(len(calls)))
     close = [at for at in everyone if at == 0 or estimates[at] <= _SLOW_RATIO * min(estimates)]
     round_seconds = sum(estimates[at] + max(estimates[at], _SAMPLE_SECONDS) for at in close)

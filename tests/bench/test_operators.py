@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -41,7 +43,7 @@ def files(tmp_path):
 
 def first_row(output):
     section = next(part for part in output.split("\n\n") if "  check" in part)
-    return dict(zip(*(line.split() for line in section.splitlines()[:2]), strict=True))
+    return dict(zip(*(re.split("  +", line) for line in section.splitlines()[:2]), strict=True))
 
 
 @pytest.mark.parametrize(

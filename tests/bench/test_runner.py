@@ -32,11 +32,11 @@ def run(target, **ours):
 def test_table_compares_with_the_best_variant_of_the_best_peer(capsys):
     assert run("cpu", first=contender(0.5), second=contender(8))
     assert capsys.readouterr().out.splitlines()[2:] == [
-        "matrix    nnz  check  sparsetir  slow  fast  speedup",
-        "first   1,200     ok      0.500  1500  4.00    8.00x",
-        "second  1,200     ok       8.00  1500  4.00    0.50x",
+        "matrix    nnz  check  sparsetir          slow           fast  speedup",
+        "first   1,200     ok      0.500  1500 (3000x)   4.00 (8.00x)    8.00x",
+        "second  1,200     ok       8.00   1500 (188x)  4.00 (0.500x)    0.50x",
         "",
-        "Times are medians, in milliseconds.",
+        "Times are medians, in milliseconds. In brackets is a peer's time over ours.",
         "Speedup over the fastest peer: geometric mean 2.00x, minimum 0.50x.",
     ]
 
@@ -68,7 +68,7 @@ def test_missing_and_wrong_peers_are_reported(capsys):
     assert run_benchmark("demo", lambda *arguments: [alone, beside], [], [], "cpu")
     sections = capsys.readouterr().out.split("\n\n")
     assert sections[1:3] == ["Alone", "matrix  check  sparsetir\na          ok       1.00"]
-    assert sections[4].split()[-2:] == ["2.00", "2.00x"]
+    assert sections[4].split()[-3:] == ["2.00", "(2.00x)", "2.00x"]
     assert sections[-1].splitlines() == [
         "broken could not run here: RuntimeError: no compiler",
         "sloppy is timed, but its result fails the check.",

@@ -1,3 +1,4 @@
+import re
 import sys
 
 import numpy as np
@@ -6,8 +7,9 @@ import scipy.io
 import scipy.sparse
 import torch
 
+from sparsetir.bench._case import Case
 from sparsetir.bench._device import Device
-from sparsetir.bench._spmm import peers, reference
+from sparsetir.bench._spmm import add_peers, reference
 from sparsetir.cli import main
 
 MATRIX = scipy.sparse.csr_array(np.float32([[0, 2, 3], [0, 0, 0], [5, 0, -7], [0, 0, 0]]))
@@ -20,15 +22,17 @@ def file(tmp_path):
 
 
 def table(output):
-    headings, *rows = (line.split() for line in output.split("\n\n")[1].splitlines())
+    headings, *rows = (re.split("  +", line) for line in output.split("\n\n")[1].splitlines())
     return [dict(zip(headings, row, strict=True)) for row in rows]
 
 
 def test_every_peer_computes_the_product_from_the_same_memory():
     device = Device.open("cpu")
     dense = device.put(np.ones((3, 5), np.float32))
-    calls = peers(MATRIX, dense, device)
-    assert list(calls) == ["scipy", "torch.sparse", "embedding_bag"]
+    case = Case({}, reference(MATRIX, dense), list, {})
+    add_peers(case, MATRIX, None, dense, device)
+    calls = case.peers
+    assert list(calls) == ["scipy", "torch.sparse", "embedding_bag", "dense"]
     dense.copy_(torch.arange(15).reshape(3, 5))
     expected = reference(MATRIX, dense.numpy())
     for variants in calls.values():
@@ -41,7 +45,8 @@ def test_cpu(file, capsys):
     output = capsys.readouterr().out
     rows = table(output)
     assert [(row["feat"], row["check"]) for row in rows] == [("1", "ok"), ("33", "ok")]
-    assert list(rows[0])[5:] == ["sparsetir", "scipy", "torch.sparse", "embedding_bag", "speedup"]
+    peers = ["scipy", "torch.sparse", "embedding_bag", "dense"]
+    assert list(rows[0])[5:] == ["sparsetir", *peers, "speedup"]
     assert "geometric mean" in output
 
 
@@ -71,7 +76,7 @@ def test_wrong_result_gives_status_1(file, capsys, monkeypatch):
 def test_gpu(file, capsys):
     assert main(["bench", "spmm", file, "--feat", "32", "--target", "cuda"]) == 0
     [row] = table(capsys.readouterr().out)
-    assert list(row)[5:] == ["sparsetir", "torch.sparse", "speedup"]
+    assert list(row)[5:] == ["sparsetir", "cuSPARSE", "dense", "speedup"]
 
 
 def test_missing_gpu_suggests_the_simulator(capsys, monkeypatch):

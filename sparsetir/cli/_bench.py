@@ -1,0 +1,151 @@
+"""`sparsetir bench`."""
+
+import argparse
+import functools
+import importlib
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sparsetir.errors import InputError
+
+
+class _Benchmark(NamedTuple):
+    summary: str
+    files: str
+    feat: str
+    default_feats: tuple[int, ...]
+    # Whether it times one plan, whose dtype and tuning the user may choose.
+    is_plan: bool = True
+
+
+_MATRIX = "a .mtx, .npz, .smtx or edge-list file, gzipped or not"
+_GRAPH = f"{_MATRIX} (default: a generated power-law graph)"
+
+# Each name has a module `sparsetir.bench._<name>` with a function `cases`.
+_BENCHMARKS = {
+    "spmm": _Benchmark(
+        "a sparse matrix times a dense one", _GRAPH, "feature sizes", (32, 128, 512)
+    ),
+    "sddmm": _Benchmark(
+        "dot products at a sparse matrix's entries", _GRAPH, "feature sizes", (32, 128, 512)
+    ),
+    "rgcn": _Benchmark(
+        "a relational graph convolution",
+        "an .npz of src, dst, rel, num_nodes and num_rels, to which the inverse edges are added "
+        "(default: a generated graph)",
+        "channels, in and out",
+        (32,),
+    ),
+    "conv": _Benchmark(
+        "a submanifold 3x3x3 convolution",
+        "a .bin, .npy, .npz or .ply point cloud in metres, cut into 0.05 m voxels "
+        "(default: a generated scene)",
+        "channels, in and out",
+        (32, 64),
+    ),
+    "attention": _Benchmark(
+        "sparse attention with 12 heads",
+        f"a mask as {_MATRIX} (default: 4096 tokens, or 8192 on a GPU, with |i - j| <= 256)",
+        "sizes of a head",
+        (64,),
+    ),
+    "sage": _Benchmark(
+        "a training step of a two-layer GraphSAGE", _GRAPH, "features of every layer", (128,), False
+    ),
+    "gat": _Benchmark(
+        "a training step of a two-layer GAT", _GRAPH, "features of every layer", (128,), False
+    ),
+}
+
+_EXIT_WRONG_RESULT = 1
+
+
+def add_command(commands: Any) -> None:
+    bench = commands.add_parser("bench", help="check an operator and time it beside its peers")
+    bench.set_defaults(run=_bench, refuse=bench.error)
+    bench.add_argument(
+        "--export",
+        metavar="DIR",
+        help="write a folder that checks and times the CUDA kernels on a machine without TVM",
+    )
+    operators = bench.add_subparsers(title="operators", dest="operator", metavar="OPERATOR")
+    for name, benchmark in _BENCHMARKS.items():
+        description = f"Check {benchmark.summary}, and time it beside its peers."
+        parser = operators.add_parser(name, help=benchmark.summary, description=description)
+        _add_options(parser, benchmark, name == "spmm")
+
+
+def _add_options(parser: argparse.ArgumentParser, benchmark: _Benchmark, is_spmm: bool) -> None:
+    feats = " ".join(map(str, benchmark.default_feats))
+    parser.add_argument("files", nargs="*", metavar="FILE", help=benchmark.files)
+    parser.add_argument(
+        "--feat",
+        nargs="+",
+        action="extend",
+        type=_feature_size,
+        metavar="N",
+        help=f"{benchmark.feat} (default: {feats}; on cuda-sim, {benchmark.default_feats[0]})",
+    )
+    parser.add_argument(
+        "--target",
+        choices=["cpu", "cuda", "cuda-sim"],
+        default="cpu",
+        help="where to run; cuda-sim checks without timing (default: cpu)",
+    )
+    parser.set_defaults(dtype="float32", tune=False)
+    if benchmark.is_plan:
+        parser.add_argument(
+            "--dtype",
+            choices=["float32", "float16", "bfloat16"],
+            help="the type of the operands and the result (default: float32)",
+        )
+        parser.add_argument("--tune", action="store_true", help="plan with tune=True")
+    if is_spmm:
+        parser.add_argument(
+            "--format",
+            choices=["auto", "csr", "segments", "hyb", "bsr", "dbsr", "srbcrs"],
+            default="auto",
+            help="how sparsetir stores the matrix (default: auto)",
+        )
+        parser.add_argument(
+            "--generate",
+            choices=["power-law", "blocks", "pruned"],
+            help="the matrix to use in place of files: a graph, 10%% of the 32x32 blocks, or the "
+            "largest 10%% of a layer's weights (default: power-law)",
+        )
+    parser.add_argument("--json", metavar="F", help="save the results, hardware and versions")
+    parser.add_argument("--plot", metavar="F", help="save a chart as .png, .svg or .pdf")
+
+
+def _feature_size(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        hint = "; put files before --feat" if os.path.isfile(text) else ""
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer from 1 to 2^31 - 1{hint}")
+    return int(text)
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    if (arguments.export is None) == (arguments.operator is None):
+        arguments.refuse("exactly one of these is required: OPERATOR, --export")
+    if arguments.export is not None:
+        from sparsetir.bench._bundle.export import export
+
+        export(Path(arguments.export))
+        return 0
+
+    from sparsetir.bench._runner import Options, run_benchmark
+
+    cases = importlib.import_module(f"sparsetir.bench._{arguments.operator}").cases
+    if arguments.operator == "spmm":
+        if arguments.generate and arguments.files:
+            raise InputError("give either files or --generate, not both")
+        generate = arguments.generate or "power-law"
+        cases = functools.partial(cases, format=arguments.format, generate=generate)
+    defaults = _BENCHMARKS[arguments.operator].default_feats
+    feats = arguments.feat or (defaults[:1] if arguments.target == "cuda-sim" else defaults)
+    options = Options(arguments.dtype, arguments.tune, arguments.json, arguments.plot)
+    passed = run_benchmark(
+        arguments.operator, cases, arguments.files, feats, arguments.target, options
+    )
+    return 0 if passed else _EXIT_WRONG_RESULT
