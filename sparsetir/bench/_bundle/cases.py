@@ -131,4 +131,5 @@ def _per_head() -> Iterator[Case]:
     settings = {"heads": 8, "channels": 32, "slope": 0.25}
     gat = Case("gat", "subgraph", "float32", settings, is_large=True)
     yield from (gat, _trained(gat, all_inputs=False, is_large=True))
-    yield _trained(gat, dtype="float16", tag="weights")
+    for dtype in ("float32", "float16"):
+        yield _trained(gat, dtype=dtype, tag="weights")

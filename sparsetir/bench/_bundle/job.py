@@ -20,6 +20,9 @@ class Job:
         self._case, self._given = case, structures.generate(case.structure, case.is_large)
         if structures.checksum(self._given) != checksum:
             raise SparseTIRError("this NumPy generates another structure than the exported one")
+        # GAT's score gradients are differences, of which one side comes from the rounded result.
+        cancels = case.operator == "gat" and case.backward and case.dtype != "float32"
+        self._tolerance = _TOLERANCES[case.dtype] * (4 if cancels else 1)
         generator = torch.Generator(device).manual_seed(0)
         self.operands = [
             (2 * torch.rand(shape, generator=generator, device=device) - 1).to(getattr(torch, kind))
@@ -46,7 +49,7 @@ class Job:
             result = result[: len(right)] if self._case.operator == "gat" else result
             if result.shape != right.shape:
                 raise SparseTIRError(f"result {number} is {result.shape}; expected {right.shape}")
-            tolerance = _TOLERANCES[self._case.dtype] * (right.abs() + _usual_size(right))
+            tolerance = self._tolerance * (right.abs() + _usual_size(right))
             shares = ((result.double() - right).abs() / tolerance).nan_to_num(1e30, 1e30).flatten()
             worst, at = max(worst, float(shares.max())), int(shares.argmax())
             if count := int((shares > 1).sum()):
