@@ -33,6 +33,11 @@ def cache_folder(name: str = _LAYOUT) -> Path:
     return _scratch_folder(name)
 
 
+def is_scratch(folder: Path) -> bool:
+    """Whether the compile cache's folder is a temporary stand-in."""
+    return folder.name != _LAYOUT
+
+
 @functools.cache
 def _scratch_folder(name: str) -> Path:
     folder = tempfile.mkdtemp(prefix=f"sparsetir-{name}-")

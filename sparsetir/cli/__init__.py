@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from sparsetir import __version__
-from sparsetir.cli import _bench
+from sparsetir.cli import _bench, _doctor, _show
 from sparsetir.errors import SparseTIRError
 
 _EXIT_ERROR = 2
@@ -44,5 +44,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"sparsetir {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    _bench.add_command(commands)
+    for command in _bench, _show, _doctor:
+        command.add_command(commands)
     return parser
