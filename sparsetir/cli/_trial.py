@@ -11,7 +11,7 @@ from sparsetir.runtime.cuda import require_torch
 
 
 def is_right(target: str) -> bool:
-    matrix = scipy.sparse.csr_array(np.float32([[0, 2, 3], [0, 0, 0], [5, 0, -7]]))
+    matrix = scipy.sparse.csr_array([[0, 2, 3], [0, 0, 0], [5, 0, -7]], dtype=np.float32)
     dense = np.arange(24, dtype=np.float32).reshape(3, 8)
     plan = SpMM(matrix, 8, target=target)
     result = plan(require_torch().tensor(dense).cuda()).cpu() if target == "cuda" else plan(dense)
