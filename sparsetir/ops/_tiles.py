@@ -10,7 +10,7 @@ WARP = 32
 BLOCK_THREADS = 128
 WIDEST_LOAD_BYTES = 16
 _SPARE_REGISTERS = 3
-_PREFETCHED_BYTES = 3072
+_PREFETCHED_BYTES = 8192
 
 
 def cpu_lanes(options: Options) -> int:
@@ -29,7 +29,7 @@ def cpu_tile(feat: int, options: Options) -> int:
 
 
 def prefetch_distance(width: int, options: Options) -> int:
-    """Enough rows ahead to hide the wait for memory, and few enough to stay in the first cache."""
+    """Enough rows ahead to hide the wait for memory, and few enough to stay in the cache."""
     return min(max(_PREFETCHED_BYTES // (width * options.itemsize), 2), 16)
 
 

@@ -24,6 +24,14 @@ def processor() -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
 
 
+@functools.cache
+def last_cache_bytes() -> int:
+    """The largest cache of the first processor, or a common size where Linux does not say."""
+    files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    sizes = (re.fullmatch(r"(\d+)K\s*", file.read_text(encoding="ascii")) for file in files)
+    return max((int(size[1]) * 1024 for size in sizes if size), default=0) or 16 * 2**20
+
+
 def instruction_sets() -> list[str]:
     flags = processor().get("flags") or processor().get("Features", "")
     return sorted(filter(_INSTRUCTIONS.fullmatch, flags.split()))

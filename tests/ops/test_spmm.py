@@ -246,9 +246,10 @@ def test_x_cannot_be_the_output():
     assert_array_equal(x, columns_of(1, 10))
 
 
-def test_a_large_operand_is_read_in_panels(rng):
+def test_a_large_operand_is_read_in_panels(rng, monkeypatch):
+    monkeypatch.setattr("sparsetir.ops._spmm.csr.last_cache_bytes", lambda: 5 * 2**20)
     matrix = scipy.sparse.random(400, 9000, 0.1, "csr", "float32", rng, np.ones)
-    x = rng.integers(-8, 9, (9000, 200)).astype("float32")
-    plan = SpMM(matrix, 200)
+    x = rng.integers(-8, 9, (9000, 300)).astype("float32")
+    plan = SpMM(matrix, 300)
     assert plan.workspace_size > x.nbytes
     np.testing.assert_array_equal(plan(x), matrix @ x)

@@ -11,6 +11,8 @@ from sparsetir.transform.reduction import PREFETCH_KEY
 
 _LINE_BYTES = 64
 _MOST_LINES = 32
+# More lines than this under way would crowd the first cache, and so stop at the second.
+_MOST_FIRST_LEVEL_LINES = 64
 _DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 
 
@@ -55,7 +57,8 @@ def _prefetch(load: Expr, loop: Stmt, distance: int, function: LoopFunction) -> 
     lines = list(range(0, min(span, _MOST_LINES * step), step))
     # A run that is not whole lines will often reach into one more.
     lines += [span - 1] if span % step and step < span < _MOST_LINES * step else []
-    stmt = nodes.sequence(_request(load.source, ahead + line) for line in lines)
+    level = 1 if len(lines) * distance <= _MOST_FIRST_LEVEL_LINES else 2
+    stmt = nodes.sequence(_request(load.source, ahead + line, level) for line in lines)
     for other in reversed(around):
         stmt = nodes.loop(other.loop_var, other.extent, stmt, nodes.UNROLLED)
     sizes = sorted(sources, key=lambda buffer: buffer.name)
@@ -70,7 +73,7 @@ def _clamped(load: Expr) -> Expr:
     return nodes.load(load.source, [nodes.cast(tirx.min(*unsigned), "int64")])
 
 
-def _request(buffer: Var, offset: Expr) -> Stmt:
+def _request(buffer: Var, offset: Expr, level: int) -> Stmt:
     address = tirx.address_of(nodes.load(buffer, [offset]))
-    # For reading, into every level of cache, as data.
-    return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 3, 1))
+    # For reading, as data. LLVM counts the levels down from 3.
+    return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 4 - level, 1))

@@ -7,23 +7,21 @@ from tvm.tirx import PrimFunc
 
 from sparsetir.ops._options import Options
 from sparsetir.ops._recipes import has_block, read_in_vectors, vectorize_last
-from sparsetir.ops._tiles import cpu_tile, gpu_lanes, prefetch_distance
+from sparsetir.ops._tiles import cpu_lanes, cpu_tile, gpu_lanes, prefetch_distance
+from sparsetir.runtime.hardware import last_cache_bytes
 from sparsetir.schedule import Schedule
 from sparsetir.transform import lower_sparse_iter
 
-_PANEL_BYTES = 256
-# Panels pay where X does not fit in the cache, and each of its rows is read this many times.
-_CACHE_BYTES, _LEAST_REUSE = 6 * 2**20, 32
-# A panel that is larger than this leaves the cache like X itself.
-_MOST_PANEL_BYTES = 16 * 2**20
+_PANEL_VECTORS = 8
+# Panels pay where X overflows the cache, a panel fits, and each row is read this many times.
+_LEAST_REUSE = 32
 
 
 def panel_for(cols: int, nnz: int, feat: int, options: Options) -> int:
     """The features in a panel, if all rows are to read one panel of ``X`` before the next."""
-    row_bytes = feat * options.itemsize
-    is_large = row_bytes > 2 * _PANEL_BYTES and cols * row_bytes > _CACHE_BYTES
-    pays = is_large and nnz >= _LEAST_REUSE * cols and cols * _PANEL_BYTES <= _MOST_PANEL_BYTES
-    return cpu_tile(_PANEL_BYTES // options.itemsize, options) if pays and not options.on_gpu else 0
+    width, cache = _PANEL_VECTORS * cpu_lanes(options), last_cache_bytes() // options.itemsize
+    pays = feat > 2 * width and cols * feat > 2 * cache >= 2 * cols * width
+    return width if pays and nnz >= _LEAST_REUSE * cols and not options.on_gpu else 0
 
 
 @dataclass(frozen=True)
