@@ -5,7 +5,7 @@ from tvm import tirx
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Load, Stmt, Var
 from sparsetir.backend.loops.function import LoopFunction
-from sparsetir.backend.loops.tidy import can_fault
+from sparsetir.backend.loops.tidy import DIVISIONS, can_fault
 from sparsetir.backend.loops.vectors import start_of_run
 from sparsetir.transform.reduction import PREFETCH_KEY
 
@@ -13,7 +13,6 @@ _LINE_BYTES = 64
 _MOST_LINES = 32
 # More lines than this under way would crowd the first cache, and so stop at the second.
 _MOST_FIRST_LEVEL_LINES = 64
-_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 
 
 def with_prefetches(nest: Stmt, function: LoopFunction) -> Stmt:
@@ -39,7 +38,7 @@ def _prefetch(load: Expr, loop: Stmt, distance: int, function: LoopFunction) -> 
         offset = start_of_run(offset, around.pop().loop_var)
     sources = rewrite.read_buffers(offset)
     # Another step's operands could make a call or a division fault.
-    divisors = [division.b for division in rewrite.find(offset, _DIVISIONS)]
+    divisors = [division.b for division in rewrite.find(offset, DIVISIONS)]
     is_known = (
         all(nodes.as_int(x.extent) for x in around)
         and not rewrite.find(offset, nodes.Call)

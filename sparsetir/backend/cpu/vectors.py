@@ -87,6 +87,7 @@ def _in_register_tiles(row: RowUpdate) -> Stmt:
     if (count := nodes.as_int(extent)) is not None:
         runs, done = cascade(extent, [_TILE], tile)
         last = tile(done, count % _TILE) if count % _TILE else None
+        # A tile of one lane is scalar, and would not have checked the subscript.
         _run(row.lanes, row.lanes.min, 2)
         return row.guarded(nodes.sequence([runs, last]))
     runs, done = cascade(extent, [_TILE, _LANES, 4], tile)
@@ -113,8 +114,9 @@ def _reduction(loop: Stmt) -> Stmt:
         return _lanes(width)(add)
 
     def fold(width: int) -> Stmt:
-        upper = nodes.load
-        return _lanes(width)(lambda k: update.applied_to(partial, [k], upper(partial, [k + width])))
+        return _lanes(width)(
+            lambda k: update.applied_to(partial, [k], nodes.load(partial, [k + width]))
+        )
 
     runs, done = cascade(loop.extent, [lanes], step)
     vectors = [

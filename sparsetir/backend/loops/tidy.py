@@ -8,7 +8,7 @@ from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt, Var
 from sparsetir._tvm.prover import Facts, simplify
 
-_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
+DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 
 
 def tidy(body: Stmt) -> Stmt:
@@ -99,7 +99,7 @@ def _guards_outside(loop: Stmt) -> Stmt:
 
 def can_fault(value: Expr) -> bool:
     """Whether evaluating ``value`` loads from memory or may divide by zero."""
-    divides = any(not nodes.as_int(node.b) for node in rewrite.find(value, _DIVISIONS))
+    divides = any(not nodes.as_int(node.b) for node in rewrite.find(value, DIVISIONS))
     return divides or bool(rewrite.read_buffers(value))
 
 
