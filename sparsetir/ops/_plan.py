@@ -2,12 +2,13 @@
 
 import abc
 import functools
+import inspect
 import numbers
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar, TypedDict, Unpack
 
 from tvm import IRModule
 from tvm.tirx import PrimFunc
@@ -71,6 +72,15 @@ class _Tuning(abc.ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         plan = super().__call__(*args, **kwargs)
         return tuned(plan, plan._budget) if plan._budget and plan.target != "cuda-sim" else plan
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """The constructor's, which ``__call__`` would hide, with the common keywords spelt out."""
+        _, *own = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+        if own and own[-1].annotation == Unpack[Common]:
+            common = inspect.signature(Plan).parameters.values()
+            own[-1:] = [each.replace(kind=each.KEYWORD_ONLY) for each in common]
+        return inspect.Signature(own)
 
 
 class Plan(metaclass=_Tuning):

@@ -52,6 +52,7 @@ def test_bad_specs(rng):
         ({"version": 2}, "version 2"),
         ({"operator": "fft"}, "'fft'"),
         ({"arguments": {"feat": 2}}, "damaged"),
+        ({"arguments": spec["arguments"] | {"colour": 2}}, "damaged.*colour"),
     ]:
         with pytest.raises(st.InputError, match=cause):
             ops.from_spec(spec | change)
