@@ -113,6 +113,9 @@ class Plan(metaclass=_Tuning):
     ) -> None:
         if tune and (not isinstance(tune, numbers.Real) or not tune > 0 or kernels):
             raise InputError("tune must be True or a budget in seconds, and excludes kernels")
+        for label, given in (("kernels", kernels), ("config", config)):
+            if not isinstance(given, Mapping | None):
+                raise InputError(f"{label} must be a dict, but is of type {type(given).__name__}")
         self._budget = BUDGET if tune is True else float(tune or 0)
         self._options = options_of(dtype, target, deterministic)
         self.dtype, self.target = self._options.dtype, target_name(target)
@@ -220,7 +223,10 @@ class Plan(metaclass=_Tuning):
     def _setting(self, name: str, default: int, least: int = 0) -> int:
         """A choice that changes only the speed, which ``config`` may make."""
         self._settings_read.add(name)
-        return count(self.config.get(name, default), f"config[{name!r}]", least)
+        if name in self.config:
+            # As a plain int, which a spec and a tuning record can hold.
+            self.config[name] = count(self.config[name], f"config[{name!r}]", least)
+        return self.config.get(name, default)
 
     def _define(self, role: str, recipe: Recipe, *settings: Any) -> None:
         self._recipes[role] = (recipe, settings)

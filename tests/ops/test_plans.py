@@ -46,6 +46,14 @@ def test_a_spec_plans_again(rng, name):
     assert_array_equal(again(*operands), plan(*operands))
 
 
+def test_config_and_kernels_are_checked():
+    plan = ops.SDDMM(MATRIX, 2, config={"ahead": np.int64(4)})
+    assert ops.from_spec(json.loads(json.dumps(plan.spec))).config == {"ahead": 4}
+    for keyword in ("config", "kernels"):
+        with pytest.raises(st.InputError, match=f"{keyword} must be a dict"):
+            ops.SDDMM(MATRIX, 2, **{keyword: plan.program})
+
+
 def test_bad_specs(rng):
     spec = planned(rng, "sddmm")[0].spec
     for change, cause in [
