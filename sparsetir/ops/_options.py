@@ -10,6 +10,7 @@ import numpy as np
 from sparsetir.backend import target_name
 from sparsetir.errors import InputError
 from sparsetir.runtime.arrays import numpy_dtype
+from sparsetir.runtime.views import view_of
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 
@@ -59,10 +60,15 @@ def count(value: Any, label: str, least: int = 1) -> int:
     return int(value)
 
 
+def shape_of(array: Any, label: str) -> tuple[int, ...]:
+    """DLPack does not promise the attribute, and a view takes longer to make."""
+    shape = getattr(array, "shape", None)
+    return view_of(array, label).shape if shape is None else tuple(shape)
+
+
 def width_of(array: Any, label: str) -> int:
     """The number of columns of a matrix. A vector has one."""
-    shape = getattr(array, "shape", None)
-    if shape is None or len(shape) not in (1, 2):
-        got = type(array).__name__ if shape is None else f"shape {tuple(shape)}"
-        raise InputError(f"{label} must be an array with two dimensions, but got {got}")
+    shape = shape_of(array, label)
+    if len(shape) not in (1, 2):
+        raise InputError(f"{label} must be an array with two dimensions, but got shape {shape}")
     return int(shape[1]) if len(shape) == 2 else 1

@@ -16,7 +16,7 @@ from tvm.tirx import PrimFunc
 from sparsetir.backend import build, target_name
 from sparsetir.errors import InputError
 from sparsetir.ops import _spec
-from sparsetir.ops._options import count, options_of
+from sparsetir.ops._options import count, options_of, shape_of
 from sparsetir.ops._recording import record, watched
 from sparsetir.ops._tuning import tuned
 from sparsetir.runtime import Kernel, arrays, workspace
@@ -288,8 +288,7 @@ def renamed(error: InputError, **names: str) -> InputError:
 
 def require_shape(array: Any, shape: tuple[int, ...], label: str) -> None:
     """A kernel would take the array flat too, and so misread one that is transposed."""
-    actual = getattr(array, "shape", None)
-    if (view_of(array, label).shape if actual is None else tuple(actual)) != shape:
+    if shape_of(array, label) != shape:
         raise InputError(
             f"{label} must have shape {shape}, but has shape {view_of(array, label).shape}"
         )

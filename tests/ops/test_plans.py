@@ -15,6 +15,7 @@ from sparsetir import ops
 from sparsetir.formats import Hyb
 from tests.ops.machine_code import kernels_of
 from tests.ops.matrices import integers, shuffled
+from tests.runtime.test_memory import Foreign
 
 MATRIX = shuffled(np.random.default_rng(0), np.tri(4, dtype="float32"))
 SITES = [[0, 3], [0, 0], [1, 2]]
@@ -52,6 +53,21 @@ def test_config_and_kernels_are_checked():
     for keyword in ("config", "kernels"):
         with pytest.raises(st.InputError, match=f"{keyword} must be a dict"):
             ops.SDDMM(MATRIX, 2, **{keyword: plan.program})
+
+
+@pytest.mark.parametrize(
+    ("call", "shapes"),
+    [
+        (lambda X: ops.spmm(MATRIX, X), [(4, 2)]),
+        (lambda X: ops.spmm(MATRIX, X), [(4,)]),
+        (lambda X, Y: ops.sddmm(MATRIX, X, Y), [(4, 2), (4, 2)]),
+        (lambda X, W: ops.sparse_conv(SITES, 6, X, W)[0], [(3, 3), (5, 3, 3)]),
+        (lambda X: ops.sparse_pool(SITES, 6, X, 2)[0], [(3, 2)]),
+    ],
+)
+def test_an_array_needs_nothing_but_dlpack(rng, call, shapes):
+    operands = [integers(rng, *shape) for shape in shapes]
+    assert_array_equal(call(*map(Foreign, operands)), call(*operands), strict=True)
 
 
 def test_bad_specs(rng):

@@ -121,7 +121,8 @@ class SparseConv(Plan):
 
     def _run(self, kernel: Kernel, X: Any, W: Any, bias: Any = None, out: Any = None) -> Any:
         require_shape(W, self.weight_shape, "W")
-        taps = (W if hasattr(W, "reshape") else view_of(W, "W").array).reshape(*W.shape[:2], -1)
+        W = W if hasattr(W, "reshape") else view_of(W, "W").array
+        taps = W.reshape(*self.weight_shape[:2], -1)
         if out is None:
             out = self._empty((len(self.out_coords), self.c_out), X, "X")
         try:

@@ -16,6 +16,7 @@ from sparsetir.ops._sddmm.kernels import Settings, row_search, scheduled
 from sparsetir.ops._spmm import SpMM
 from sparsetir.ops._storage import stored
 from sparsetir.runtime import Kernel, arrays
+from sparsetir.runtime.views import view_of
 from sparsetir.runtime.workspace import padded
 
 FORMATS = ("csr", "bsr")
@@ -137,5 +138,5 @@ class SDDMM(Plan):
 
 def sddmm(A: Any, X: Any, Y: Any, **options: Any) -> Any:
     """Plans ``SDDMM`` for the width and type of ``X``, and calls it."""
-    feat = width_of(X, "X")
-    return SDDMM(A, feat, **{"dtype": dtype_name(X.dtype), **options})(X, Y)
+    options = {"dtype": dtype_name(view_of(X, "X").dtype), **options}
+    return SDDMM(A, width_of(X, "X"), **options)(X, Y)

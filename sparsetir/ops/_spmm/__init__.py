@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from sparsetir.errors import InputError
 from sparsetir.ops import _programs
-from sparsetir.ops._options import choice, count, dtype_name, width_of
+from sparsetir.ops._options import choice, count, dtype_name, shape_of, width_of
 from sparsetir.ops._plan import Common, Plan, renamed, require_shape
 from sparsetir.ops._spmm.backward import OfExtremes, OfSums
 from sparsetir.ops._spmm.candidates import candidates
@@ -16,6 +16,7 @@ from sparsetir.ops._spmm.segments import segment_idtype, segment_length, segment
 from sparsetir.ops._storage import Storage, stored
 from sparsetir.ops._values import SlotValues, gather_idtype
 from sparsetir.runtime import Kernel
+from sparsetir.runtime.views import view_of
 
 REDUCERS = ("sum", "mean", "max", "min")
 FORMATS = ("csr", "segments", "hyb", "bsr", "dbsr", "srbcrs")
@@ -87,7 +88,7 @@ class SpMM(Plan):
         return candidates(self._matrix._entries, self._settings, self._is_free)
 
     def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
-        is_vector = self.feat == 1 and len(getattr(inputs[0], "shape", ())) == 1
+        is_vector = self.feat == 1 and len(shape_of(inputs[0], "X")) == 1
         return [((self.shape[0],) if is_vector else (self.shape[0], self.feat), self.dtype)]
 
     def _backward(
@@ -133,5 +134,5 @@ class SpMM(Plan):
 
 def spmm(A: Any, X: Any, reduce: str = "sum", **options: Any) -> Any:
     """Plans ``SpMM`` for the width and type of ``X``, and calls it."""
-    feat = width_of(X, "X")
-    return SpMM(A, feat, reduce, **{"dtype": dtype_name(X.dtype), **options})(X)
+    options = {"dtype": dtype_name(view_of(X, "X").dtype), **options}
+    return SpMM(A, width_of(X, "X"), reduce, **options)(X)
