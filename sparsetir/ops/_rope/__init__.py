@@ -93,14 +93,15 @@ class RoPE(Plan):
         return found
 
     def _table_gradients(self, X: Any, dY: Any, positions: int) -> list[Any]:
-        if positions not in self._for_tables:
+        # Another thread may replace the one kernel that is kept.
+        if (kernel := self._for_tables.get(positions)) is None:
             idtype = self._settings.idtype
             indptr, order = grouped(self._positions(), positions, idtype)
             members = np.arange(self.tokens, dtype=idtype) if order is None else order
-            kernel = self._kernel("table_gradients")
-            self._for_tables = {positions: kernel.bind(indptr=indptr, members=members)}
+            kernel = self._kernel("table_gradients").bind(indptr=indptr, members=members)
+            self._for_tables = {positions: kernel}
         dCos, dSin = (self._empty((positions, self.rope_dim // 2), dY, "dY") for _ in range(2))
-        self._for_tables[positions](X=X, dY=dY, dCos=dCos, dSin=dSin)
+        kernel(X=X, dY=dY, dCos=dCos, dSin=dSin)
         return [dCos, dSin]
 
     def _rotated(
