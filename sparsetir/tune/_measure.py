@@ -34,8 +34,9 @@ def mismatch(results: list[np.ndarray], expected: list[np.ndarray]) -> str | Non
         return f"the shapes are {[x.shape for x in results]}"
     for result, right in zip(results, expected, strict=True):
         scale = abs(right[np.isfinite(right)]).max(initial=0).item()
-        room = _TOLERANCE.get(result.dtype.name, 0) * scale
-        kind = np.promote_types(right.dtype, np.float32) if room else right.dtype
+        tolerance = _TOLERANCE.get(result.dtype.name, 0)
+        room = tolerance * scale
+        kind = np.promote_types(right.dtype, np.float32) if tolerance else right.dtype
         close = np.isclose(
             result.astype(kind, copy=False), right.astype(kind, copy=False), 0, room, True
         )

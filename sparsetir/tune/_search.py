@@ -5,7 +5,7 @@ import json
 import math
 import numbers
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any
 
 from tqdm import tqdm
@@ -49,6 +49,8 @@ def search(
         raise InputError("the simulator gives no times, so it cannot tune")
     if not isinstance(budget, numbers.Real) or not budget > 0:
         raise InputError(f"the budget must be a positive number of seconds, not {budget!r}")
+    if not isinstance(program, str) and not hasattr(program, "script"):
+        raise InputError(f"program must be a T.prim_func or a text, not {type(program).__name__}")
     key = {
         "program": _records.digest(program if isinstance(program, str) else program.script()),
         "space": _records.digest(configs),
@@ -67,6 +69,9 @@ def search(
 
 def _configs_of(space: Space) -> list[Config]:
     if isinstance(space, Mapping):
+        for name, values in space.items():
+            if isinstance(values, str) or not isinstance(values, Sized):
+                raise InputError(f"space[{name!r}] must list the values to try, but is {values!r}")
         if (count := math.prod(map(len, space.values()))) > _MOST_CANDIDATES:
             raise InputError(f"the space has {count:,} configs; the most is {_MOST_CANDIDATES:,}")
         space = [dict(zip(space, each, strict=True)) for each in itertools.product(*space.values())]

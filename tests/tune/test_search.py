@@ -68,6 +68,19 @@ def test_a_wrong_default_is_an_error(clock):
         search(job(clock), {"ms": [2, 1]}, "job", expected=np.zeros(3, "float32"))
 
 
+def test_results_are_not_rounded_to_expected_integers(clock):
+    with pytest.raises(st.InputError, match="1 of 1 values are wrong"):
+        search(lambda config: lambda: np.float32([0.5]), [{}], "job", expected=np.zeros(1, int))
+
+
+def test_bad_spaces_and_programs(clock):
+    for values in (4, "csr"):
+        with pytest.raises(st.InputError, match="must list the values to try"):
+            search(job(clock), {"ms": values}, "job")
+    with pytest.raises(st.InputError, match="program must be"):
+        search(job(clock), {"ms": [1]}, job)
+
+
 def test_records_are_keyed_and_survive_damage(clock, tmp_path):
     def searches(program="job", matrix=((1, 0),)):
         prepared = []
