@@ -63,7 +63,9 @@ def activation_of(given: Any) -> Activation | None:
     if given is None:
         return None
     name, *values = given if isinstance(given, tuple | list) and given else [given]
-    is_known = isinstance(name, str) and len(_PARAMETERS.get(name, [0] * 9)) == len(values)
+    is_known = (
+        isinstance(name, str) and name in _PARAMETERS and len(_PARAMETERS[name]) == len(values)
+    )
     if not is_known or not all(isinstance(x, numbers.Real) and not math.isnan(x) for x in values):
         forms = [f"({n!r}, {', '.join(p)})" if p else repr(n) for n, p in _PARAMETERS.items()]
         raise InputError(f"activation {given!r} cannot be fused; choose from {', '.join(forms)}")

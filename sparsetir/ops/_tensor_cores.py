@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparsetir.ops._recipes import copy_by_warp
+from sparsetir.ops._shared_tiles import pad_rows
 from sparsetir.schedule import WMMA, Schedule, wmma
-
-# One load's worth of padding moves each row of a shared tile to other banks.
-_ROW_BYTES, _PADDING_BYTES = 32, 16
 
 
 def intrinsics_for(height: int, dtype: str) -> WMMA | None:
@@ -65,18 +63,17 @@ def on_tensor_cores(
     ]
     store = sch.cache_write(block, 0, "wmma.accumulator")
     for copy in (store, output):
-        if loops.owner is not None:
-            sch.reverse_compute_at(copy, loops.owner)
+        sch.reverse_compute_at(copy, loops.owner)
     for copy, fragment in zip(staged, fragments, strict=True):
         sch.compute_at(fragment, loops.step)
         sch.compute_at(copy, loops.stage)
     fill = sch.decompose_reduction(block, loops.reduction)
 
     for copy, fragment, (operand, _, shape, load) in zip(staged, fragments, inputs, strict=True):
-        sch.storage_align(copy, 0, -2, _ROW_BYTES // 2, _PADDING_BYTES // 2)
+        pad_rows(sch, copy)
         copy_by_warp(sch, copy, operand.vector)
         sch.tensorize(_tiled(sch, fragment, shape), load)
-    sch.storage_align(store, 0, -2, _ROW_BYTES // 4, _PADDING_BYTES // 4)
+    pad_rows(sch, store)
     copy_by_warp(sch, output, result.vector)
     sch.tensorize(_tiled(sch, store, (intrinsics.m, intrinsics.n)), intrinsics.store)
     sch.tensorize(sch.get_loops(fill)[-2], intrinsics.fill)

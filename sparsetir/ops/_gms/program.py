@@ -23,9 +23,8 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
     height, width, depth, strips = settings.height, settings.width, settings.depth, settings.strips
     is_atomic, is_ragged, is_weighted = settings.is_atomic, settings.is_ragged, settings.is_weighted
     on_cores, is_depthwise = settings.on_tensor_cores, settings.is_depthwise
-    is_half, activation = options.is_half, settings.activation
+    is_half, activation, finishes = options.is_half, settings.activation, settings.finishes
     packs = is_half or settings.weights != "rio" or outputs % width != 0
-    finishes = is_half or activation is not None
     operand, scope = dtype if on_cores else sums, "shared" if options.on_gpu else "local"
     tile_scope = "shared" if on_cores else "local"
     gathered = strips * width if is_depthwise else depth * blocks

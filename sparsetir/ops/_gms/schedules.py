@@ -1,7 +1,5 @@
 """Schedules of the gather-matmul-scatter."""
 
-from typing import Any
-
 from tvm.tirx import PrimFunc
 
 from sparsetir.ops._gms.settings import Settings
@@ -17,16 +15,11 @@ def scheduled(settings: Settings) -> PrimFunc:
     return sch.mod["main"]
 
 
-def _gather_loops(sch: Schedule, settings: Settings) -> tuple[str, Any, Any, Any]:
-    block = "gather1" if settings.is_ragged else "gather0"
+def gather_on_cpu(sch: Schedule, name: str, settings: Settings) -> int:
+    """The iteration ``name`` sums rows of ``X`` in vectors. Gives the distance of its prefetch."""
+    block = f"{name}1" if settings.is_ragged else f"{name}0"
     *_, source, channel = sch.get_loops(block)
-    return block, sch.get_loops("gather0")[0], source, channel
-
-
-def _on_cpu(sch: Schedule, settings: Settings) -> None:
-    """A thread owns a part, and a tile of products stays in its registers."""
-    block, row, source, channel = _gather_loops(sch, settings)
-    count = int(sch.get(channel).extent)
+    row, count = sch.get_loops(f"{name}0")[0], int(sch.get(channel).extent)
     run, vector = sch.split(channel, [None, cpu_tile(count, settings.options)])
     sch.reorder(run, source, vector)
     if settings.is_ragged:
@@ -37,7 +30,12 @@ def _on_cpu(sch: Schedule, settings: Settings) -> None:
     sch.decompose_reduction(block, source)
     distance = prefetch_distance(count, settings.options)
     sch.prefetch(source if settings.is_ragged else row, "X", distance)
+    return distance
 
+
+def _on_cpu(sch: Schedule, settings: Settings) -> None:
+    """A thread owns a part, and a tile of products stays in its registers."""
+    gather_on_cpu(sch, "gather", settings)
     depth, row, lane = sch.get_loops("matmul0")
     sch.unroll(row)
     sch.vectorize(lane)
@@ -49,7 +47,7 @@ def _on_cpu(sch: Schedule, settings: Settings) -> None:
 
 def _on_gpu(sch: Schedule, settings: Settings) -> None:
     """A warp takes a tile, or a whole part where there are to be no atomics."""
-    block, _, source, channel = _gather_loops(sch, settings)
+    *_, source, channel = sch.get_loops("gather1" if settings.is_ragged else "gather0")
     sch.reorder(*over_lanes(sch, channel), source)
     if settings.on_tensor_cores:
         over_lanes(sch, sch.get_loops("round0")[-1])
@@ -71,7 +69,6 @@ def _on_gpu(sch: Schedule, settings: Settings) -> None:
         sch.annotate("scatter0", "atomic", True)
         sch.bind(sch.get_loops("tile0")[0], "blockIdx.x")
         return
-    finishes = settings.options.is_half or settings.activation is not None
-    for block in ["start0", "finish0"][: 1 + finishes]:
+    for block in ["start0", "finish0"][: 1 + settings.finishes]:
         over_lanes(sch, sch.get_loops(block)[-1])
     sch.bind(sch.get_loops("part0")[0], "blockIdx.x")

@@ -7,6 +7,7 @@ from tvm.tirx import PrimFunc
 
 from sparsetir._tvm.codegen import vector_registers
 from sparsetir.ops._activations import Activation
+from sparsetir.ops._gms.program import gather_matmul_scatter
 from sparsetir.ops._options import Options
 from sparsetir.ops._tiles import WARP, cpu_lanes
 
@@ -44,6 +45,11 @@ class Settings:
     @property
     def is_depthwise(self) -> bool:
         return self.groups == self.c_in == self.c_out > 1
+
+    @property
+    def finishes(self) -> bool:
+        """Whether a last step rounds or activates the sums."""
+        return self.options.is_half or self.activation is not None
 
     @property
     def height(self) -> int:
@@ -114,6 +120,4 @@ class Settings:
         return replace(self, c_in=self.c_out, c_out=self.c_in, weights=weights, activation=None)
 
     def program(self) -> PrimFunc:
-        from sparsetir.ops._gms.program import gather_matmul_scatter
-
         return gather_matmul_scatter(self)

@@ -2,11 +2,12 @@
 
 from tvm.tirx import PrimFunc
 
+from sparsetir.ops._gms.schedules import gather_on_cpu
 from sparsetir.ops._gms.settings import Settings
 from sparsetir.ops._gms.weight_gradient.patches import sides_of
 from sparsetir.ops._gms.weight_gradient.program import weight_gradient
 from sparsetir.ops._recipes import lowered, vectorize_last
-from sparsetir.ops._tiles import BLOCK_THREADS, cpu_tile, prefetch_distance, widest_vector
+from sparsetir.ops._tiles import BLOCK_THREADS, widest_vector
 from sparsetir.schedule import Schedule
 
 _UNROLLED_ROWS, _UNROLLED_CHUNKS = 8, 16
@@ -19,19 +20,7 @@ def scheduled(settings: Settings) -> PrimFunc:
 
 
 def _on_cpu(sch: Schedule, settings: Settings) -> None:
-    block = "left1" if settings.is_ragged else "left0"
-    *_, source, channel = sch.get_loops(block)
-    row, count = sch.get_loops("left0")[0], int(sch.get(channel).extent)
-    run, vector = sch.split(channel, [None, cpu_tile(count, settings.options)])
-    sch.reorder(run, source, vector)
-    if settings.is_ragged:
-        total = sch.cache_write(block, 0, "local")
-        sch.reverse_compute_at(total, run, preserve_unit_loops=True)
-        vectorize_last(sch, total)
-    sch.vectorize(vector)
-    sch.decompose_reduction(block, source)
-    distance = prefetch_distance(count, settings.options)
-    sch.prefetch(source if settings.is_ragged else row, "X", distance)
+    distance = gather_on_cpu(sch, "left", settings)
     sch.prefetch(sch.get_loops("right0")[0], "DY", distance)
     for name in ("start0", "right0", "store0"):
         vectorize_last(sch, name)
