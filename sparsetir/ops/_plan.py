@@ -2,12 +2,13 @@
 
 import abc
 import functools
+import inspect
 import numbers
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar, TypedDict, Unpack
 
 from tvm import IRModule
 from tvm.tirx import PrimFunc
@@ -15,7 +16,7 @@ from tvm.tirx import PrimFunc
 from sparsetir.backend import build, target_name
 from sparsetir.errors import InputError
 from sparsetir.ops import _spec
-from sparsetir.ops._options import count, options_of
+from sparsetir.ops._options import count, options_of, shape_of
 from sparsetir.ops._recording import record, watched
 from sparsetir.ops._tuning import tuned
 from sparsetir.runtime import Kernel, arrays, workspace
@@ -72,6 +73,15 @@ class _Tuning(abc.ABCMeta):
         plan = super().__call__(*args, **kwargs)
         return tuned(plan, plan._budget) if plan._budget and plan.target != "cuda-sim" else plan
 
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """The constructor's, which ``__call__`` would hide, with the common keywords spelt out."""
+        _, *own = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+        if own and own[-1].annotation == Unpack[Common]:
+            common = inspect.signature(Plan).parameters.values()
+            own[-1:] = [each.replace(kind=each.KEYWORD_ONLY) for each in common]
+        return inspect.Signature(own)
+
 
 class Plan(metaclass=_Tuning):
     """An operator for one structure. Its kernels serve every structure, and are built once.
@@ -103,6 +113,9 @@ class Plan(metaclass=_Tuning):
     ) -> None:
         if tune and (not isinstance(tune, numbers.Real) or not tune > 0 or kernels):
             raise InputError("tune must be True or a budget in seconds, and excludes kernels")
+        for label, given in (("kernels", kernels), ("config", config)):
+            if not isinstance(given, Mapping | None):
+                raise InputError(f"{label} must be a dict, but is of type {type(given).__name__}")
         self._budget = BUDGET if tune is True else float(tune or 0)
         self._options = options_of(dtype, target, deterministic)
         self.dtype, self.target = self._options.dtype, target_name(target)
@@ -210,7 +223,10 @@ class Plan(metaclass=_Tuning):
     def _setting(self, name: str, default: int, least: int = 0) -> int:
         """A choice that changes only the speed, which ``config`` may make."""
         self._settings_read.add(name)
-        return count(self.config.get(name, default), f"config[{name!r}]", least)
+        if name in self.config:
+            # As a plain int, which a spec and a tuning record can hold.
+            self.config[name] = count(self.config[name], f"config[{name!r}]", least)
+        return self.config.get(name, default)
 
     def _define(self, role: str, recipe: Recipe, *settings: Any) -> None:
         self._recipes[role] = (recipe, settings)
@@ -272,8 +288,7 @@ def renamed(error: InputError, **names: str) -> InputError:
 
 def require_shape(array: Any, shape: tuple[int, ...], label: str) -> None:
     """A kernel would take the array flat too, and so misread one that is transposed."""
-    actual = getattr(array, "shape", None)
-    if (view_of(array, label).shape if actual is None else tuple(actual)) != shape:
+    if shape_of(array, label) != shape:
         raise InputError(
             f"{label} must have shape {shape}, but has shape {view_of(array, label).shape}"
         )

@@ -15,6 +15,7 @@ from sparsetir import ops
 from sparsetir.formats import Hyb
 from tests.ops.machine_code import kernels_of
 from tests.ops.matrices import integers, shuffled
+from tests.runtime.test_memory import Foreign
 
 MATRIX = shuffled(np.random.default_rng(0), np.tri(4, dtype="float32"))
 SITES = [[0, 3], [0, 0], [1, 2]]
@@ -46,12 +47,36 @@ def test_a_spec_plans_again(rng, name):
     assert_array_equal(again(*operands), plan(*operands))
 
 
+def test_config_and_kernels_are_checked():
+    plan = ops.SDDMM(MATRIX, 2, config={"ahead": np.int64(4)})
+    assert ops.from_spec(json.loads(json.dumps(plan.spec))).config == {"ahead": 4}
+    for keyword in ("config", "kernels"):
+        with pytest.raises(st.InputError, match=f"{keyword} must be a dict"):
+            ops.SDDMM(MATRIX, 2, **{keyword: plan.program})
+
+
+@pytest.mark.parametrize(
+    ("call", "shapes"),
+    [
+        (lambda X: ops.spmm(MATRIX, X), [(4, 2)]),
+        (lambda X: ops.spmm(MATRIX, X), [(4,)]),
+        (lambda X, Y: ops.sddmm(MATRIX, X, Y), [(4, 2), (4, 2)]),
+        (lambda X, W: ops.sparse_conv(SITES, 6, X, W)[0], [(3, 3), (5, 3, 3)]),
+        (lambda X: ops.sparse_pool(SITES, 6, X, 2)[0], [(3, 2)]),
+    ],
+)
+def test_an_array_needs_nothing_but_dlpack(rng, call, shapes):
+    operands = [integers(rng, *shape) for shape in shapes]
+    assert_array_equal(call(*map(Foreign, operands)), call(*operands), strict=True)
+
+
 def test_bad_specs(rng):
     spec = planned(rng, "sddmm")[0].spec
     for change, cause in [
         ({"version": 2}, "version 2"),
         ({"operator": "fft"}, "'fft'"),
         ({"arguments": {"feat": 2}}, "damaged"),
+        ({"arguments": spec["arguments"] | {"colour": 2}}, "damaged.*colour"),
     ]:
         with pytest.raises(st.InputError, match=cause):
             ops.from_spec(spec | change)
