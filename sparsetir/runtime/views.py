@@ -4,11 +4,11 @@ import abc
 import functools
 import math
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from sparsetir.errors import InputError
+from sparsetir.errors import InputError, SparseTIRError
 from sparsetir.runtime import arrays, cuda, dlpack
 
 
@@ -24,6 +24,10 @@ class View(abc.ABC):
     address: int
     contiguous: bool
     writable: bool
+
+    def __reduce__(self) -> NoReturn:
+        # A copy would keep the address of the original's array.
+        raise SparseTIRError("a bound kernel cannot be copied or pickled; export it, or bind again")
 
     @property
     def nbytes(self) -> int:

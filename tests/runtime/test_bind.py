@@ -1,3 +1,4 @@
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from sparsetir import InputError
+from sparsetir import InputError, SparseTIRError
 from sparsetir._tvm import nodes
 from sparsetir.runtime import Kernel, scans
 from sparsetir.runtime.arrays import frozen
@@ -137,6 +138,11 @@ def test_an_output_must_not_overlap_a_bound_array():
     bound(np.ones(6, "f")[:3])
     with pytest.raises(InputError, match="shares memory"):
         bound(x[:])
+
+
+def test_a_bound_kernel_is_not_copied_with_the_addresses_of_the_original():
+    with pytest.raises(SparseTIRError, match="cannot be copied"):
+        copy.deepcopy(spmm_kernel().bind(W=spmm_case()[0]))
 
 
 def test_kernels_share_a_frozen_structure():

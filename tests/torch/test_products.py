@@ -1,6 +1,8 @@
 """SpMM and SDDMM under autograd, and through them what holds for every differentiable plan."""
 
+import copy
 import gc
+import pickle
 import subprocess
 import sys
 import weakref
@@ -122,6 +124,15 @@ def test_no_contiguous_tensor_is_copied(monkeypatch):
     monkeypatch.setattr("sparsetir.runtime.views.TorchView.copy", None)
     f(*inputs).backward(normal("cpu", 7, FEAT))
     assert all(x.grad is not None for x in inputs)
+
+
+def test_a_used_plan_can_be_copied_and_pickled(device):
+    f, x = product(device, kernels=product(device).plan.default_kernels), normal(device, 9, FEAT)
+    values = normal(device, MATRIX.nnz)
+    wanted = f(x, values)
+    for twin in (copy.deepcopy(f), pickle.loads(pickle.dumps(f))):
+        assert_close(twin(x, values), wanted)
+        assert twin.plan._replacements.keys() == f.plan._replacements.keys()
 
 
 def test_no_entries():
