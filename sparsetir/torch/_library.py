@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from sparsetir.errors import SparseTIRError
 
@@ -26,6 +27,7 @@ class Operator(abc.ABC):
     def __call__(
         self, tensors: Sequence[Tensor], sizes: Sequence[int] = (), reals: Sequence[float] = ()
     ) -> list[Tensor]:
+        _refuse_tangents(tensors)
         return forward(self.name, list(tensors), list(sizes), list(reals))
 
     @abc.abstractmethod
@@ -58,6 +60,13 @@ class Operator(abc.ABC):
 
 def registered(name: str) -> Operator | None:
     return _OPERATORS.get(name)
+
+
+def _refuse_tangents(tensors: Sequence[Tensor]) -> None:
+    """torch would drop them, and report a derivative of zero."""
+    is_on = forward_ad._current_level >= 0
+    if is_on and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise SparseTIRError("sparsetir's operators have no forward-mode derivatives")
 
 
 def _detached(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -106,6 +115,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    _refuse_tangents(grads[: ctx.count])
     saved, inputs = list(ctx.saved_tensors), len(ctx.needs)
     arrays = grads[: ctx.count], saved[:inputs], saved[inputs:]
     found = iter(backward(ctx.name, *arrays, ctx.needs, *ctx.numbers))

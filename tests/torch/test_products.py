@@ -135,6 +135,12 @@ def test_a_used_plan_can_be_copied_and_pickled(device):
         assert twin.plan._replacements.keys() == f.plan._replacements.keys()
 
 
+def test_forward_mode_is_refused_and_not_zero():
+    f, x = product(), normal("cpu", 9, FEAT)
+    with pytest.raises(st.SparseTIRError, match="forward-mode"):
+        torch.func.jvp(f, (x,), (x,))
+
+
 def test_no_entries():
     x = normal("cpu", 4, FEAT).requires_grad_()
     product(matrix=scipy.sparse.csr_array((2, 4)), reduce="mean")(x).sum().backward()
