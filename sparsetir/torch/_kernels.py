@@ -47,6 +47,8 @@ class KernelOperator(Operator):
     come in the order of their slots.
     """
 
+    has_ticket = True
+
     def __init__(
         self,
         name: str,

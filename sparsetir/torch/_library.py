@@ -20,6 +20,9 @@ class Operator(abc.ABC):
     It lives as long as the process, since a compiled graph refers to it by ``name``.
     """
 
+    # Whether the last tensor is a ticket.
+    has_ticket = False
+
     def __init__(self, name: str) -> None:
         self.name = name
         _OPERATORS[name] = self
@@ -111,6 +114,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.needs = [x.requires_grad for x in tensors]
     ctx.count = operator.differentiable_results(ctx.numbers)
     ctx.save_for_backward(*tensors, *(output[k] for k in operator.kept(ctx.numbers)))
+    # Hooks such as save_on_cpu keep only a copy of a ticket, which keeps nothing alive.
+    ctx.ticket = tensors[-1] if operator.has_ticket else None
     ctx.mark_non_differentiable(*output[ctx.count :])
 
 
@@ -119,6 +124,7 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     saved, inputs = list(ctx.saved_tensors), len(ctx.needs)
     arrays = grads[: ctx.count], saved[:inputs], saved[inputs:]
     found = iter(backward(ctx.name, *arrays, ctx.needs, *ctx.numbers))
+    ctx.ticket = None
     # torch takes an empty list for a list of tensors, and wants one back.
     numbers: list[Any] = [None if values else [] for values in ctx.numbers]
     return None, [next(found) if need else None for need in ctx.needs], *numbers

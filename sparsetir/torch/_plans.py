@@ -22,6 +22,8 @@ class _AnyPlan(Operator):
     The sizes give each result's dtype, whether it is kept, its rank and its shape.
     """
 
+    has_ticket = True
+
     def results(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
         return [tensors[0].new_empty(shape, dtype=kind) for kind, _, shape in _unpacked(numbers)]
 

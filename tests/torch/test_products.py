@@ -141,6 +141,14 @@ def test_forward_mode_is_refused_and_not_zero():
         torch.func.jvp(f, (x,), (x,))
 
 
+def test_a_plan_outlives_the_offloading_of_saved_tensors(device):
+    x = normal(device, 9, FEAT).requires_grad_()
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        y = product(device)(x)
+    gc.collect()
+    assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(product(device)(x).sum(), x))
+
+
 def test_no_entries():
     x = normal("cpu", 4, FEAT).requires_grad_()
     product(matrix=scipy.sparse.csr_array((2, 4)), reduce="mean")(x).sum().backward()
