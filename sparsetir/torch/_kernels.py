@@ -35,8 +35,7 @@ class Fixed:
         if not self.arrays:
             return kernel
         if (kernel, device) not in self._kernels:
-            with torch.cuda.device(device if device.type == "cuda" else -1):
-                self._kernels[kernel, device] = kernel.bind(**self.arrays, **self.known)
+            self._kernels[kernel, device] = kernel.bind(**self.arrays, **self.known)
         return self._kernels[kernel, device]
 
 

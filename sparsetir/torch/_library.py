@@ -1,6 +1,7 @@
 """The two ops that torch knows, through which every operator's passes run."""
 
 import abc
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,13 +73,20 @@ def _refuse_tangents(tensors: Sequence[Tensor]) -> None:
         raise SparseTIRError("sparsetir's operators have no forward-mode derivatives")
 
 
+def _on_their_gpu(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """A kernel uploads what it binds to the current device, which torch does not set for an op."""
+    index = next((x.get_device() for x in tensors if x.is_cuda), None)
+    return contextlib.nullcontext() if index is None else torch.cuda.device(index)
+
+
 def _detached(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x.detach() if x.requires_grad else x for x in tensors]
 
 
 @torch.library.custom_op("sparsetir::forward", mutates_args=())
 def forward(name: str, tensors: list[Tensor], sizes: list[int], reals: list[float]) -> list[Tensor]:
-    return _OPERATORS[name].forward(_detached(tensors), (sizes, reals))
+    with _on_their_gpu(tensors):
+        return _OPERATORS[name].forward(_detached(tensors), (sizes, reals))
 
 
 @forward.register_fake
@@ -97,7 +105,8 @@ def backward(
     reals: list[float],
 ) -> list[Tensor]:
     grads, tensors, kept = map(_detached, (grads, tensors, kept))
-    found: Any = _OPERATORS[name].backward(grads, tensors, kept, needs, (sizes, reals))
+    with _on_their_gpu(tensors):
+        found: Any = _OPERATORS[name].backward(grads, tensors, kept, needs, (sizes, reals))
     return [found[k].view(x.shape) for k, x in enumerate(tensors) if needs[k]]
 
 

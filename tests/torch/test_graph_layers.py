@@ -335,3 +335,12 @@ def test_bad_input_is_named(name):
     for features, index, cause in cases:
         with pytest.raises(st.InputError, match=cause):
             layer(features, index, *rest)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("kind", [nn.GCNConv, nn.GATConv])
+def test_a_layer_follows_its_features_to_another_gpu(kind):
+    layer, x, edges = kind(4, 4), torch.randn(3, 4), torch.tensor([[0, 1], [1, 2]])
+    wanted = layer(x, edges)
+    for device in ("cuda:0", "cuda:1"):
+        torch.testing.assert_close(layer.to(device)(x.to(device), edges).cpu(), wanted)

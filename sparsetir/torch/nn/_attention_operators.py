@@ -73,7 +73,7 @@ class _Attention(Operator):
             return ops.SparseAttention(whole, q.shape[2], q.shape[3], k.shape[2], **options)
 
         arrays = [mask.digest, np.array(q.shape[:2]), *indptr]
-        settings = (self.name, spread, q.shape[2:], k.shape[2], *options.values())
+        settings = (self.name, spread, q.shape[2:], k.shape[2], q.device, *options.values())
         return PLANS.get(arrays, settings, make, lambda plan: plan.nnz * _BYTES_PER_ENTRY)
 
 

@@ -72,7 +72,7 @@ def _prepared(tensors: Sequence[Tensor], switches: Switches) -> tuple[GraphAtten
     )
     settings = Settings(x.shape[1], x.shape[2], options, edges.idtype, *map(bool, switches[2:]))
     plan = structure.get(
-        (layout, settings), lambda: GraphAttention(edges, settings, target), lambda _: 0
+        (layout, settings, x.device), lambda: GraphAttention(edges, settings, target), lambda _: 0
     )
     bias = extras[0] if switches.has_bias else None
     return plan, Inputs(x, src, dst, bias, extras[-1] if switches.has_dropout else None)
