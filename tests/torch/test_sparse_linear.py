@@ -114,3 +114,10 @@ def test_bad_input_is_named():
     for cause, call in cases.items():
         with pytest.raises(st.InputError, match=cause):
             call()
+
+
+def test_the_structure_is_made_on_the_default_device():
+    mask = torch.eye(4)
+    with torch.device("meta"):
+        layer = SparseLinear(4, 4, mask=mask)
+    assert all(tensor.is_meta for tensor in layer.state_dict().values())

@@ -45,7 +45,7 @@ class SparseLinear(nn.Module):
         if mask is not None:
             if require_tensor(mask, "mask").shape != shape:
                 raise InputError(f"mask must have shape {list(shape)}, not {list(mask.shape)}")
-            rows, columns = mask.to_dense().cpu().nonzero(as_tuple=True)
+            rows, columns = mask.to_dense().nonzero().T.to(rows.device)
         idtype = getattr(torch, index_type(*shape, len(rows)))
         indptr = torch.searchsorted(rows.contiguous(), torch.arange(out_features + 1))
         self.register_buffer("indptr", indptr.to(idtype))
