@@ -1,11 +1,13 @@
 """The two ops that torch knows, through which every operator's passes run."""
 
 import abc
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from sparsetir.errors import SparseTIRError
 
@@ -19,6 +21,9 @@ class Operator(abc.ABC):
     It lives as long as the process, since a compiled graph refers to it by ``name``.
     """
 
+    # Whether the last tensor is a ticket.
+    has_ticket = False
+
     def __init__(self, name: str) -> None:
         self.name = name
         _OPERATORS[name] = self
@@ -26,6 +31,7 @@ class Operator(abc.ABC):
     def __call__(
         self, tensors: Sequence[Tensor], sizes: Sequence[int] = (), reals: Sequence[float] = ()
     ) -> list[Tensor]:
+        _refuse_tangents(tensors)
         return forward(self.name, list(tensors), list(sizes), list(reals))
 
     @abc.abstractmethod
@@ -60,13 +66,27 @@ def registered(name: str) -> Operator | None:
     return _OPERATORS.get(name)
 
 
+def _refuse_tangents(tensors: Sequence[Tensor]) -> None:
+    """torch would drop them, and report a derivative of zero."""
+    is_on = forward_ad._current_level >= 0
+    if is_on and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise SparseTIRError("sparsetir's operators have no forward-mode derivatives")
+
+
+def _on_their_gpu(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """A kernel uploads what it binds to the current device, which torch does not set for an op."""
+    index = next((x.get_device() for x in tensors if x.is_cuda), None)
+    return contextlib.nullcontext() if index is None else torch.cuda.device(index)
+
+
 def _detached(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x.detach() if x.requires_grad else x for x in tensors]
 
 
 @torch.library.custom_op("sparsetir::forward", mutates_args=())
 def forward(name: str, tensors: list[Tensor], sizes: list[int], reals: list[float]) -> list[Tensor]:
-    return _OPERATORS[name].forward(_detached(tensors), (sizes, reals))
+    with _on_their_gpu(tensors):
+        return _OPERATORS[name].forward(_detached(tensors), (sizes, reals))
 
 
 @forward.register_fake
@@ -85,7 +105,8 @@ def backward(
     reals: list[float],
 ) -> list[Tensor]:
     grads, tensors, kept = map(_detached, (grads, tensors, kept))
-    found: Any = _OPERATORS[name].backward(grads, tensors, kept, needs, (sizes, reals))
+    with _on_their_gpu(tensors):
+        found: Any = _OPERATORS[name].backward(grads, tensors, kept, needs, (sizes, reals))
     return [found[k].view(x.shape) for k, x in enumerate(tensors) if needs[k]]
 
 
@@ -102,13 +123,17 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.needs = [x.requires_grad for x in tensors]
     ctx.count = operator.differentiable_results(ctx.numbers)
     ctx.save_for_backward(*tensors, *(output[k] for k in operator.kept(ctx.numbers)))
+    # Hooks such as save_on_cpu keep only a copy of a ticket, which keeps nothing alive.
+    ctx.ticket = tensors[-1] if operator.has_ticket else None
     ctx.mark_non_differentiable(*output[ctx.count :])
 
 
 def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    _refuse_tangents(grads[: ctx.count])
     saved, inputs = list(ctx.saved_tensors), len(ctx.needs)
     arrays = grads[: ctx.count], saved[:inputs], saved[inputs:]
     found = iter(backward(ctx.name, *arrays, ctx.needs, *ctx.numbers))
+    ctx.ticket = None
     # torch takes an empty list for a list of tensors, and wants one back.
     numbers: list[Any] = [None if values else [] for values in ctx.numbers]
     return None, [next(found) if need else None for need in ctx.needs], *numbers
