@@ -180,6 +180,8 @@ def test_damaged_line_is_named(refusal, before, damaged, cause):
     [
         ("# nothing", "line 1: the file has no edges"),
         ("source,target", "line 1: unknown format, or no edges"),
+        (";;|;;", "line 1: unknown format, or no edges"),
+        ('""', "line 1: unknown format, or no edges"),
         ("alice bob|bob carol", "line 1: unknown format, or no edges"),
         ("alice bob|bob carol|1 2", "line 2: 'bob carol' is ambiguous"),
         ("from to|alice bob|1 2", "line 2: the source 'alice' is not a number"),

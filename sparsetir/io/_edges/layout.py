@@ -45,7 +45,8 @@ class Layout:
 def read_layout(reader: TextReader, options: EdgeOptions) -> Layout:
     lines, comments, declared_edges = _read_sample(reader, options.skip_lines or 0)
     dialect = _choose_dialect(lines, options)
-    lines = [line for line in lines if any(dialect.split_prose(line.text))]
+    # If all are bare separators, they stay for the error to quote.
+    lines = [line for line in lines if any(dialect.split_prose(line.text))] or lines
     start, names, names_line = _find_header(lines, comments, dialect, options)
     edges = lines[start:]
     rows = [dialect.split_prose(line.text) for line in edges]
