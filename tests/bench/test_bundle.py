@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from sparsetir.bench._bundle import ARCHIVE, FFI, structures
 from sparsetir.bench._bundle.cases import Case, all_cases
 from sparsetir.bench._bundle.export import export
 from sparsetir.bench._bundle.packing import Packer, Unpacker
+from sparsetir.bench._bundle.worker import _serve
 from sparsetir.cli import main
 from sparsetir.errors import ToolchainError
 from sparsetir.runtime import archive
@@ -76,6 +78,18 @@ def test_a_wrong_result_or_a_crash_does_not_end_the_run(folder, tmp_path):
     done = run(copy, tmp_path, "--only", "softmax")
     assert (done.returncode, saved(tmp_path)[1]) == (1, ["wrong", "failed", "ok"]), done.stderr
     assert "of result 1 are wrong" in done.stdout
+
+
+def test_a_peer_that_breaks_the_gpu_asks_for_a_new_process(folder, monkeypatch):
+    peers = {"cuSPARSE": Mock(side_effect=RuntimeError("an illegal memory access"))}
+    monkeypatch.setattr("sparsetir.bench._bundle.job.Job.peers", lambda self: peers)
+    monkeypatch.setattr("sparsetir.bench._bundle.trials.Trials.is_usable", lambda self: False)
+    entry = members_of(folder)[0]["cases"][0]
+    pipe = Mock(recv=Mock(side_effect=[("peer", (entry,)), EOFError]))
+    _serve(pipe, folder, True)
+    (answer,) = pipe.send.call_args.args
+    assert (answer["status"], answer.get("is_usable")) == ("failed", False)
+    assert "an illegal memory access" in answer["error"]
 
 
 def test_a_spent_budget_still_saves_the_results(folder, tmp_path):

@@ -14,6 +14,7 @@ from sparsetir.bench._bundle.cases import Case
 from sparsetir.bench._bundle.job import Call, Job
 from sparsetir.bench._bundle.packing import Unpacker
 from sparsetir.bench._gpu_clock import GpuClock
+from sparsetir.errors import SparseTIRError
 from sparsetir.runtime import cuda
 from sparsetir.runtime.archive import Json
 
@@ -67,7 +68,8 @@ class Trials:
             share = job.compared(results)["share_of_tolerance"]
             outcome = {"status": "ok", "label": name, "share_of_tolerance": share}
             return outcome | {"refusals": refusals} | self._timed(call)
-        return {"status": "failed", "error": str(refusals)}
+        # Raised, so that the worker finds out whether the GPU is still usable.
+        raise SparseTIRError(f"no peer could run: {refusals}")
 
     def is_usable(self) -> bool:
         """After a kernel's fault, CUDA refuses all further work of the process."""
