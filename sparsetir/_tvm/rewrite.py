@@ -382,8 +382,8 @@ def path_to(root: Stmt, wanted: Callable[[Stmt], bool]) -> list[Stmt]:
     """The statements from ``root`` down to the first that is ``wanted``; empty if there is none."""
     if wanted(root):
         return [root]
-    for child in children(root):
-        if isinstance(child, Stmt) and (below := path_to(child, wanted)):
+    for child in substatements(root):
+        if below := path_to(child, wanted):
             return [root, *below]
     return []
 

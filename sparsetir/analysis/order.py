@@ -61,8 +61,14 @@ def _may_alias(program: Program, first: Access, second: Access) -> bool:
     return not nodes.same_indices(first.indices or (), second.indices or ())
 
 
+def cache_names(root: Stmt) -> set[str]:
+    """The caches that a block under ``root`` fills or empties."""
+    marks = (realize.block.annotations for realize in rewrite.blocks_in(root))
+    return {str(own[COPY_KEY]) for own in marks if COPY_KEY in own}
+
+
 def _own_caches(program: Program, body: Stmt) -> set[Var]:
-    names = {str(realize.block.annotations.get(COPY_KEY)) for realize in rewrite.blocks_in(body)}
+    names = cache_names(body)
     caches = {buffer for buffer in rewrite.written_buffers(body) if buffer.name in names}
     if not caches:
         return caches

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block, Expr, Load, Realize, Stmt, Var
-from sparsetir.analysis.order import carriers
+from sparsetir.analysis.order import cache_names, carriers
 from sparsetir.errors import ScheduleError
 from sparsetir.ir.program import Program
 from sparsetir.schedule import _paths as paths
@@ -225,9 +225,7 @@ def redirected(block: Block, buffer: Var, cache: Var, element: list[Expr]) -> Bl
 
 def _without_tests(block: Block, tests: list[Expr], program: Program) -> Block:
     """Between caches nothing can go out of bounds, so the write-back alone needs the tests."""
-    caches = {
-        str(other.block.annotations.get(COPY_KEY)) for other in rewrite.blocks_in(program.body)
-    }
+    caches = cache_names(program.body)
 
     def bare(stmt: Stmt | None) -> Stmt | None:
         if not isinstance(stmt, tirx.IfThenElse) or stmt.else_case is not None:

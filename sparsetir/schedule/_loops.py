@@ -9,12 +9,12 @@ from tvm import tirx
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block, Expr, Realize, Stmt, Var
 from sparsetir._tvm.prover import Facts
-from sparsetir.analysis.order import carriers, require_kept_order
+from sparsetir.analysis.order import cache_names, carriers, require_kept_order
 from sparsetir.errors import ScheduleError
 from sparsetir.ir.program import Program
 from sparsetir.schedule import _paths as paths
 from sparsetir.schedule._paths import Path
-from sparsetir.transform.reduction import ATOMIC_KEY, COPY_KEY, PREFETCH_KEY
+from sparsetir.transform.reduction import ATOMIC_KEY, PREFETCH_KEY
 from sparsetir.transform.regions import with_inferred_regions
 
 _THREADS = [f"{kind}.{axis}" for kind in ("blockIdx", "threadIdx", "vthread") for axis in "xyz"]
@@ -164,7 +164,7 @@ def mark(program: Program, path: Path, kind: int, thread: str | None = None) -> 
     if kind == nodes.THREAD_BOUND and thread not in _THREADS:
         raise ScheduleError(f"{thread!r} is no thread axis; choose from {', '.join(_THREADS)}")
     if kind in (nodes.PARALLEL, nodes.VECTORIZED) or (thread or "").startswith("blockIdx"):
-        caches = {realize.block.annotations.get(COPY_KEY) for realize in rewrite.blocks_in(loop)}
+        caches = cache_names(loop)
         for below in paths.paths_to(loop, lambda stmt: isinstance(stmt, Realize)):
             # Each step has its own copy of a cache that is filled or emptied in the loop.
             if any(buffer.name not in caches for buffer in rewrite.written_buffers(below[-1])):
@@ -207,8 +207,7 @@ def lift_loop(program: Program, path: Path) -> Program:
     if len(path) < 3 or not isinstance(path[-2], Block) or not path[-2].body.same_as(loop):
         raise ScheduleError(f"loop {name} is not the whole body of a block")
     realize, block = path[-3], path[-2]
-    inner = rewrite.blocks_in(loop)
-    caches = {str(other.block.annotations.get(COPY_KEY)) for other in inner}
+    caches = cache_names(loop)
     if rewrite.uses([loop.min, _steady(loop).extent], [it.var for it in block.iter_vars]):
         raise ScheduleError(f"the length of loop {name} depends on block {block.name_hint}")
     if block.init is not None or any(b.name not in caches for b in block.alloc_buffers):

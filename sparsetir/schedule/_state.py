@@ -204,8 +204,8 @@ class State:
     def _refs(self, made: Any) -> Any:
         if isinstance(made, list):
             return [self._refs(item) for item in made]
-        if isinstance(made, str | stock.NewBlock):
-            return self._block_ref(made if isinstance(made, str) else made.name)
+        if isinstance(made, str):
+            return self._block_ref(made)
         return self._loop_ref(made) if isinstance(made, Var) else made
 
     def _stock(self, subjects: Sequence[Path], call: stock.Call, is_local: bool = False) -> Any:

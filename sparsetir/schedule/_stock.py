@@ -1,7 +1,7 @@
 """Runs one of TVM's own primitives on a part of a program."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tvm import s_tir, tirx
@@ -19,11 +19,6 @@ Call = Callable[..., Any]
 Window = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class NewBlock:
-    name: str
-
-
 def window_of(program: Program, subjects: Sequence[Path]) -> Window:
     """The run of top-level statements that holds all ``subjects``."""
     stmts = nodes.statements(program.body)
@@ -34,7 +29,7 @@ def window_of(program: Program, subjects: Sequence[Path]) -> Window:
 def run(
     program: Program, window: Window, subjects: Sequence[Path], call: Call, seed: int
 ) -> tuple[Program, Any]:
-    """The result holds a ``NewBlock`` for each block, and a variable for each loop."""
+    """The result holds a name for each block, and a variable for each loop."""
     widened = _widened_buffers(program)
     program = program.with_buffers(widened) if widened else program
     stmts = nodes.statements(program.body)
@@ -107,7 +102,7 @@ def _handle(schedule: Any, path: Path) -> Any:
 
 def _described(schedule: Any, result: Any, naming: "_Naming") -> Any:
     if isinstance(result, SBlockRV):
-        return NewBlock(naming.name(schedule.get(result)))
+        return naming.name(schedule.get(result))
     if isinstance(result, LoopRV):
         return schedule.get(result).loop_var
     if isinstance(result, Sequence):
