@@ -247,6 +247,15 @@ def new_loop(
     return loop(var, extent, body(var), kind, thread)
 
 
+def has_stride(stmt: Stmt) -> bool:
+    return stmt.step is not None and as_int(stmt.step) != 1
+
+
+def counts_from_zero(stmt: Stmt) -> bool:
+    """Whether a loop's variable takes just the values below its extent."""
+    return as_int(stmt.min) == 0 and not has_stride(stmt)
+
+
 def thread_of(stmt: Stmt) -> str | None:
     """The thread axis that a loop is bound to."""
     is_bound = isinstance(stmt, tirx.For) and stmt.kind == THREAD_BOUND

@@ -37,10 +37,19 @@ def made_atomic(store: Stmt) -> Stmt:
     return tirx.AttrStmt(nodes.integer(0), ATOMIC_KEY, nodes.integer(1), store)
 
 
+def end_of(loop: Stmt) -> Expr | None:
+    """What the loop's variable stays below, if it is known not to be negative."""
+    start = nodes.as_int(loop.min)
+    if start is None or start < 0:
+        return None
+    return loop.min + loop.extent if start else loop.extent
+
+
 def facts_inside(stmt: Stmt, child: Stmt, facts: Facts) -> Facts:
     """What is known in ``child``, given what is known at its parent ``stmt``."""
     if isinstance(stmt, tirx.For):
-        return facts.within(stmt.loop_var, stmt.extent)
+        end = end_of(stmt)
+        return facts if end is None else facts.within(stmt.loop_var, end)
     if isinstance(stmt, tirx.IfThenElse) and child.same_as(stmt.then_case):
         reads = rewrite.read_buffers(stmt.condition)
         changed = reads & rewrite.written_buffers(child) if reads else reads

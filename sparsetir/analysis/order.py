@@ -21,9 +21,13 @@ _NO_GUARANTEES = Guarantees(Program(Stage.III, (), nodes.nothing()))
 
 
 def carriers(
-    program: Program, body: Stmt, extents: Sequence[tuple[Var, Expr]]
+    program: Program, body: Stmt, extents: Sequence[tuple[Var, Expr | None]]
 ) -> Iterator[tuple[Access, set[Var]]]:
-    """For each pair of accesses whose order matters, the variables in which they may differ."""
+    """For each pair of accesses whose order matters, the variables in which they may differ.
+
+    A variable lies from 0 to below its extent, or anywhere if that is None.
+    """
+    facts = Facts(tuple((var, extent) for var, extent in extents if extent is not None))
     counters = {var for var, extent in extents if nodes.as_int(extent) != 1}
     opened = _Opening(counters).visit(body)
     inner = [realize.block for realize in rewrite.blocks_in(body)]
@@ -32,7 +36,7 @@ def carriers(
     varying |= {bind.var for bind in rewrite.find(body, tirx.Bind)}
     buffers = outputs_of(opened) - _own_caches(program, body)
     buffers -= {buffer for block in inner for buffer in block.alloc_buffers}
-    for first, second in conflicting_pairs(accesses(opened, Facts(tuple(extents)), buffers)):
+    for first, second in conflicting_pairs(accesses(opened, facts, buffers)):
         if _may_alias(program, first, second):
             yield first, counters
         else:

@@ -9,6 +9,7 @@ from tvm import tirx
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block, Expr, Realize, Stmt, Var
 from sparsetir._tvm.prover import Facts
+from sparsetir.analysis.accesses import end_of
 from sparsetir.analysis.order import cache_names, carriers, require_kept_order
 from sparsetir.errors import ScheduleError
 from sparsetir.ir.program import Program
@@ -81,7 +82,7 @@ def _plain(loop: Stmt, step: str) -> Stmt:
     name = loop.loop_var.name
     if loop.kind != nodes.SERIAL or loop.annotations:
         raise ScheduleError(f"loop {name} is already bound or annotated; {step} it before that")
-    if nodes.as_int(loop.min) != 0 or nodes.as_int(1 if loop.step is None else loop.step) != 1:
+    if not nodes.counts_from_zero(loop):
         raise ScheduleError(f"{step} needs a loop that counts 0, 1, 2 and on, unlike {name}")
     return _steady(loop)
 
@@ -149,7 +150,7 @@ def reorder(program: Program, targets: Sequence[Path]) -> Program:
     order = [next(queue) if paths.is_under(wanted, loop) else loop for loop in map(_steady, chain)]
     _require_extents_in_scope(order)
     old, new = ([loop.loop_var for loop in loops] for loops in (chain, order))
-    extents = [(loop.loop_var, loop.min + loop.extent) for loop in chain]
+    extents = [(loop.loop_var, end_of(loop)) for loop in chain]
     body = chain[-1].body
     for access, carrying in carriers(program, body, extents):
         require_kept_order(access.buffer, carrying, old, new)

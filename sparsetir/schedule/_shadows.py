@@ -58,7 +58,7 @@ class Shadow:
             extents[test.a] = test.b
         ends = [nodes.integer(1) if nodes.as_int(x) == 0 else extents.pop(x, None) for x in values]
         is_box = not extents and all(end is not None for end in ends)
-        return ends if is_box and all(nodes.as_int(loop.min) == 0 for loop in self.loops) else None
+        return ends if is_box and all(map(nodes.counts_from_zero, self.loops)) else None
 
     def serial(self) -> "Shadow":
         def plain(loop: Stmt) -> Stmt:
@@ -71,8 +71,9 @@ class Shadow:
         """With one loop for each value, as far as its loops are contiguous."""
         loops = self.loops
         counters = {loop.loop_var for loop in loops}
-        is_box = all(isinstance(step, tirx.For) for step in self.steps[: len(loops)]) and not any(
-            nodes.as_int(loop.min) != 0 or rewrite.uses(loop.extent, counters) for loop in loops
+        is_box = all(isinstance(step, tirx.For) for step in self.steps[: len(loops)]) and all(
+            nodes.counts_from_zero(loop) and not rewrite.uses(loop.extent, counters)
+            for loop in loops
         )
         if not is_box:
             return self.serial()
@@ -106,7 +107,7 @@ def shadow_of(path: Path, values: Sequence[Expr], once: bool) -> Shadow:
     tests = [step for step in steps if not isinstance(step, tirx.For)]
     kept = rewrite.used_vars(values) & set(loops)
     while True:
-        needs = [loops[var].extent for var in kept]
+        needs = [x for var in kept for x in rewrite.children(loops[var]) if isinstance(x, Expr)]
         needs += [] if once else [test for test in tests if rewrite.uses(test, kept)]
         if not (more := (rewrite.used_vars(needs) & set(loops)) - kept):
             break

@@ -18,8 +18,15 @@ from sparsetir.schedule._paths import Path
 from sparsetir.transform.reduction import COPY_KEY, FILLED_KEY, REGION_KEY
 
 
+def require_no_stride(loops: Iterable[Stmt]) -> None:
+    """TVM rebuilds a loop without its stride."""
+    for loop in filter(nodes.has_stride, loops):
+        raise ScheduleError(f"loop {loop.loop_var.name} has a stride, which this step would lose")
+
+
 def require_box(path: Path) -> None:
     """TVM takes a block to run over the whole domain of its variables."""
+    require_no_stride(paths.loops_of(path))
     for loop in paths.loops_of(path):
         if rewrite.read_buffers(loop.extent):
             raise ScheduleError(
@@ -208,6 +215,7 @@ def require_bias_only(epilogue: Realize, reduction: Realize) -> None:
 
 def require_partitionable(target: Path, factors: Sequence[int | None]) -> None:
     loop = target[-1]
+    require_no_stride([loop])
     count, given = nodes.as_int(loop.extent), [factor for factor in factors if factor is not None]
     if count is None or min(given, default=1) < 1 or sum(given) >= count + (None not in factors):
         raise ScheduleError(f"the parts {list(factors)} must fit a loop of constant length")

@@ -114,6 +114,7 @@ class StockSteps(State):
     def merge(self, *loops: LoopRef) -> LoopRef:
         """Makes one loop of several that have the same length and share no output."""
         targets = self._loops(loops)
+        checks.require_no_stride(loop for target in targets for loop in paths.loops_of(target))
         first, last = stock.window_of(self._program, targets)
         nests = nodes.statements(self._program.body)[first:last]
         checks.require_independent(nests if len(nests) > 1 else checks.siblings(targets))

@@ -46,7 +46,7 @@ def _nest_of(stmt: Stmt, what: str) -> _Nest:
     while not isinstance(stmt, tirx.BufferStore):
         if isinstance(stmt, tirx.For):
             count = nodes.as_int(stmt.extent)
-            if count is None or nodes.as_int(stmt.min) != 0 or nodes.thread_of(stmt):
+            if count is None or not nodes.counts_from_zero(stmt) or nodes.thread_of(stmt):
                 raise ScheduleError(f"loop {stmt.loop_var.name} must be unbound, of fixed length")
             values |= {stmt.loop_var: stmt.min} if count == 1 else {}
             extents |= {} if count == 1 else {stmt.loop_var: count}

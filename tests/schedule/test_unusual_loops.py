@@ -1,0 +1,93 @@
+"""Loops that do not count 0, 1, 2 and on to their end."""
+
+import numpy as np
+import pytest
+
+import sparsetir as st
+from tests.kernels.snippets import function
+from tests.schedule.subjects import refuse
+
+
+def scheduled(*parts, sizes=""):
+    arrays = "X = T.match_buffer(x, (16,))\nY = T.match_buffer(y, (16,))"
+    return st.Schedule(function(f"x, y{sizes}", arrays, *parts))
+
+
+def result(sch, *sizes):
+    x, y = np.arange(1, 17, dtype="float32"), np.full(16, -1, "float32")
+    st.build(sch.mod)(x, y, *sizes)
+    return y.tolist()
+
+
+def evens(name, store):
+    return f"""
+    for i in range(0, 16, 2):
+        with T.sblock("{name}"):
+            vi = T.axis.spatial(16, i)
+            {store}
+    """
+
+
+def test_a_write_back_keeps_a_stride():
+    sch = scheduled(evens("b", "Y[vi] = X[vi]"))
+    sch.cache_write("b", "Y", "local")
+    assert result(sch) == [-1 if i % 2 else i + 1 for i in range(16)]
+
+
+def test_steps_that_would_lose_a_stride():
+    sch = scheduled(evens("b", "Y[vi] = 1.0"), evens("c", "X[vi] = 1.0"))
+    loops = [*sch.get_loops("b"), *sch.get_loops("c")]
+    refuse(sch, "stride", "merge", *loops)
+    refuse(sch, "stride", "loop_partition", loops[0], [3, None])
+    refuse(sch, "stride", "transform_block_layout", "b", lambda i: (i // 4, i % 4))
+
+
+def test_a_cache_follows_a_sliding_window():
+    sch = scheduled("""
+    for i in range(2):
+        for j in range(i, i + 3):
+            with T.sblock("b"):
+                vi = T.axis.spatial(2, i)
+                vj = T.axis.spatial(4, j)
+                Y[vi * 2 + vj] = X[vj]
+    """)
+    sch.cache_read("b", "X", "local")
+    assert result(sch)[:7] == [1, 2, 3, 2, 3, 4, -1]
+
+
+def test_partial_results_are_numbered_from_zero():
+    sch = scheduled("""
+    for j in range(2, 8):
+        with T.sblock("b"):
+            vj = T.axis.reduce((2, 8), j)
+            Y[0] += X[vj]
+    """)
+    refuse(sch, "start at 0", "rfactor", sch.get_loops("b")[0], 0)
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        """
+        for i in range(-1, 1):
+            for j in range(3):
+                with T.sblock("b"):
+                    vi = T.axis.spatial((-1, 1), i)
+                    vj = T.axis.spatial(3, j)
+                    Y[vi + vj + 1] = X[vj]
+        """,
+        """
+        for i, j in T.grid(3, 2):
+            with T.sblock("b"):
+                vi, vj = T.axis.remap("SS", [i, j])
+                for k in range(2):
+                    Y[vi * 2 + k] = Y[vi * 2 + k] * 2.0 + X[vj]
+                for k in range(2, 4):
+                    Y[vi * 2 + k] = Y[vi * 2 + k] * 3.0 + X[vj]
+        """,
+    ],
+    ids=["negative", "inner"],
+)
+def test_reorder_sees_where_a_loop_starts(nest):
+    sch = scheduled(nest)
+    refuse(sch, "same element of Y", "reorder", *sch.get_loops("b")[::-1])
