@@ -120,7 +120,11 @@ def fuse(program: Program, targets: Sequence[Path]) -> tuple[Program, Var]:
 
 def _not_negative(extent: Expr) -> Expr:
     """Two negative extents must not make a positive one. Sizes and row lengths never are."""
-    may_be_negative = isinstance(extent, tirx.Sub | tirx.Add) and not rewrite.read_buffers(extent)
+    subtracts = any(
+        isinstance(node, tirx.Sub) or (nodes.as_int(node) or 0) < 0 for node in rewrite.walk(extent)
+    )
+    may_be_negative = subtracts or isinstance(extent, tirx.Add)
+    may_be_negative &= not rewrite.read_buffers(extent)
     return nodes.at_least_zero(extent) if may_be_negative else extent
 
 

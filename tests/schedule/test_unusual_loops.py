@@ -91,3 +91,15 @@ def test_partial_results_are_numbered_from_zero():
 def test_reorder_sees_where_a_loop_starts(nest):
     sch = scheduled(nest)
     refuse(sch, "same element of Y", "reorder", *sch.get_loops("b")[::-1])
+
+
+@pytest.mark.parametrize("extent", ["n - 3", "(n - 5) // 2", "T.min(n - 3, 4)"])
+def test_two_empty_loops_fuse_to_an_empty_one(extent):
+    nest = f"""
+    for i, j in T.grid({extent}, {extent}):
+        with T.sblock("b"):
+            Y[0] += X[0]
+    """
+    sch = scheduled(nest, sizes=", n: T.int32")
+    sch.fuse(*sch.get_loops("b"))
+    assert result(sch, 1)[0] == -1
