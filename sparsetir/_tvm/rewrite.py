@@ -147,6 +147,14 @@ def blocks_in(root: Stmt) -> list[Realize]:
     return find_statements(root, lambda stmt: isinstance(stmt, Realize))
 
 
+def breaks_out(body: Stmt) -> bool:
+    """Whether ``body`` has a break that ends the loop around it."""
+    if isinstance(body, tirx.Evaluate):
+        return nodes.is_call(body.value, "break_loop")
+    is_loop = isinstance(body, tirx.For | tirx.While)
+    return not is_loop and any(map(breaks_out, substatements(body)))
+
+
 def find(root: Any, kind: Any) -> list[Any]:
     return [node for node in walk(root) if isinstance(node, kind)]
 

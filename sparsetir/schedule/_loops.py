@@ -88,6 +88,8 @@ def _plain(loop: Stmt, step: str) -> Stmt:
 
 
 def _steady(loop: Stmt) -> Stmt:
+    if rewrite.breaks_out(loop.body):
+        raise ScheduleError(f"loop {loop.loop_var.name} may end early, at a break")
     reads = rewrite.read_buffers(loop.extent)
     if reads and reads & rewrite.written_buffers(loop):
         raise ScheduleError(f"the body of loop {loop.loop_var.name} writes what its length reads")

@@ -103,3 +103,34 @@ def test_two_empty_loops_fuse_to_an_empty_one(extent):
     sch = scheduled(nest, sizes=", n: T.int32")
     sch.fuse(*sch.get_loops("b"))
     assert result(sch, 1)[0] == -1
+
+
+UNTIL_TWO = function(
+    "x, y, n: T.int32",
+    """
+    X = T.match_buffer(x, (n,))
+    Y = T.match_buffer(y, (n,))
+    for i in range(n):
+        if X[i] == 2.0:
+            break
+        with T.sblock("b"):
+            vi = T.axis.spatial(n, i)
+            Y[vi] = 1.0
+    """,
+)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
+def test_a_break_ends_the_whole_loop(target):
+    x, y = np.arange(1 << 20, dtype="float32"), np.zeros(1 << 20, "float32")
+    st.build(UNTIL_TWO, target)(x, y, x.size)
+    assert np.flatnonzero(y).tolist() == [0, 1]
+
+
+def test_a_loop_with_a_break_stays_whole_and_serial():
+    sch = st.Schedule(UNTIL_TWO)
+    (loop,) = sch.get_loops("b")
+    refuse(sch, "may end early", "split", loop, [None, 4])
+    sch.parallel(loop)
+    with pytest.raises(st.ScheduleError, match="serial"):
+        st.build(sch.mod)
