@@ -301,7 +301,9 @@ class Schedule(StockSteps):
         """Moves the init to a block before ``loop``. The block becomes ``{name}_update``."""
         path, target = self._block(block), self._loop(loop)
         program, init, update = reductions.decompose_reduction(self._program, path, target)
-        self._renamed = {**self._renamed, (self._function(None), paths.name_of(path[-1])): update}
+        function, name = self._function(None), paths.name_of(path[-1])
+        older = [key for key, now in self._renamed.items() if (key[0], now) == (function, name)]
+        self._renamed = self._renamed | dict.fromkeys([*older, (function, name)], update)
         return self._made((program, init))
 
     @step

@@ -30,6 +30,16 @@ def test_decompose_reduction():
     check(sch, SPMM)
 
 
+def test_a_handle_outlives_two_decompositions():
+    sch = lowered(MATMUL)
+    block, (i, _, k) = sch.get_block("product"), sch.get_loops("product")
+    sch.decompose_reduction(block, i)
+    sch.cache_write(block, 0, "local")
+    sch.decompose_reduction(block, k)
+    assert names(sch, [block]) == ["product_update_update"]
+    check(sch, MATMUL)
+
+
 @pytest.mark.parametrize(("part", "axis"), [(0, 0), (1, 0), (1, -1)])
 def test_rfactor_of_a_row(part, axis):
     sch = lowered(SPMM)
