@@ -28,6 +28,7 @@ class SRBCRS(Format):
     def _of(
         cls, entries: Entries, values: np.ndarray, t: int, g: int, max_slots: int | None = None
     ) -> Self:
+        t, g = positive(t, "t"), positive(g, "g")
         indptr, columns, is_padding, slots = _condensed(entries, t, g, max_slots)
         # Padding repeats a column of its own tile, so that it meets no Inf that the tile does not.
         columns = np.where(is_padding, columns[:, :1], columns)
@@ -44,13 +45,12 @@ class SRBCRS(Format):
             values,
             [Piece.of(layout, shape, indptr_jo=indptr, indices_ji=columns, slots=slots)],
         )
-        made.t, made.g = int(t), int(g)
+        made.t, made.g = t, g
         return made
 
 
 def _condensed(entries: Entries, t: int, g: int, max_slots: int | None) -> tuple[np.ndarray, ...]:
     """Each window's tiles, each tile's columns and which of them are padding, each entry's slot."""
-    t, g = positive(t, "t"), positive(g, "g")
     windows = windows_of(entries, t, 1)
     indptr = np.concatenate([[0], np.cumsum((np.diff(windows.indptr) + np.int64(g - 1)) // g)])
     count = int(indptr[-1]) * t * g
@@ -69,6 +69,7 @@ def condense(
     indptr: Any, indices: Any, t: int, g: int, max_slots: int | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """SR-BCRS: each window's groups, their columns and their mask. Padding has column 0."""
+    t, g = positive(t, "t"), positive(g, "g")
     groups, columns, _, slots = _condensed(converter_input(indptr, indices), t, g, max_slots)
     mask = np.zeros((len(columns), t, g), np.int32)
     for part in chunks(slots.size):

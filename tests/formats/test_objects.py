@@ -146,3 +146,9 @@ def test_broken_structure(name, array, contents):
 def test_bad_arguments(call, message, rng):
     with pytest.raises(st.InputError, match=message):
         call(matrix(rng))
+
+
+def test_tile_sizes_may_be_narrow_integers():
+    A = scipy.sparse.eye_array(300, format="csr")
+    tiles = formats.SRBCRS.from_matrix(A, np.uint8(8), np.uint8(8))
+    assert_array_equal(tiles.to_scipy().toarray(), A.toarray())
