@@ -136,8 +136,9 @@ def _reduction_under(target: Path) -> Path:
     found = [path for path in below if paths.is_under(own_reduction(path), loop)]
     if len(found) != 1:
         raise ScheduleError(f"loop {name} must be the reduction of one block, not of {len(found)}")
-    if nodes.as_int(loop.min) != 0:
-        raise ScheduleError(f"loop {name} must start at 0, to number the partial results")
+    for own in own_reduction(found[0]):
+        if nodes.as_int(own.min) != 0:
+            raise ScheduleError(f"the reduction's loop {own.loop_var.name} must start at 0")
     block = found[0][-1].block
     scratch = set(block.alloc_buffers)
     is_simple = len(rewrite.blocks_in(block)) == 0 and COPY_KEY not in block.annotations

@@ -57,12 +57,15 @@ def test_a_cache_follows_a_sliding_window():
 
 def test_partial_results_are_numbered_from_zero():
     sch = scheduled("""
-    for j in range(2, 8):
-        with T.sblock("b"):
-            vj = T.axis.reduce((2, 8), j)
-            Y[0] += X[vj]
+    for k in range(2):
+        for j in range(2, 8):
+            with T.sblock("b"):
+                vk = T.axis.reduce(2, k)
+                vj = T.axis.reduce((2, 8), j)
+                Y[0] += X[vj + vk]
     """)
-    refuse(sch, "start at 0", "rfactor", sch.get_loops("b")[0], 0)
+    for loop in sch.get_loops("b"):
+        refuse(sch, "j must start at 0", "rfactor", loop, 0)
 
 
 @pytest.mark.parametrize(
