@@ -21,9 +21,13 @@ _NO_GUARANTEES = Guarantees(Program(Stage.III, (), nodes.nothing()))
 
 
 def carriers(
-    program: Program, body: Stmt, extents: Sequence[tuple[Var, Expr]]
+    program: Program, body: Stmt, extents: Sequence[tuple[Var, Expr | None]]
 ) -> Iterator[tuple[Access, set[Var]]]:
-    """For each pair of accesses whose order matters, the variables in which they may differ."""
+    """For each pair of accesses whose order matters, the variables in which they may differ.
+
+    A variable lies from 0 to below its extent, or anywhere if that is None.
+    """
+    facts = Facts(tuple((var, extent) for var, extent in extents if extent is not None))
     counters = {var for var, extent in extents if nodes.as_int(extent) != 1}
     opened = _Opening(counters).visit(body)
     inner = [realize.block for realize in rewrite.blocks_in(body)]
@@ -32,7 +36,7 @@ def carriers(
     varying |= {bind.var for bind in rewrite.find(body, tirx.Bind)}
     buffers = outputs_of(opened) - _own_caches(program, body)
     buffers -= {buffer for block in inner for buffer in block.alloc_buffers}
-    for first, second in conflicting_pairs(accesses(opened, Facts(tuple(extents)), buffers)):
+    for first, second in conflicting_pairs(accesses(opened, facts, buffers)):
         if _may_alias(program, first, second):
             yield first, counters
         else:
@@ -61,8 +65,14 @@ def _may_alias(program: Program, first: Access, second: Access) -> bool:
     return not nodes.same_indices(first.indices or (), second.indices or ())
 
 
+def cache_names(root: Stmt) -> set[str]:
+    """The caches that a block under ``root`` fills or empties."""
+    marks = (realize.block.annotations for realize in rewrite.blocks_in(root))
+    return {str(own[COPY_KEY]) for own in marks if COPY_KEY in own}
+
+
 def _own_caches(program: Program, body: Stmt) -> set[Var]:
-    names = {str(realize.block.annotations.get(COPY_KEY)) for realize in rewrite.blocks_in(body)}
+    names = cache_names(body)
     caches = {buffer for buffer in rewrite.written_buffers(body) if buffer.name in names}
     if not caches:
         return caches

@@ -9,12 +9,13 @@ from tvm import tirx
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block, Expr, Realize, Stmt, Var
 from sparsetir._tvm.prover import Facts
-from sparsetir.analysis.order import carriers, require_kept_order
+from sparsetir.analysis.accesses import end_of
+from sparsetir.analysis.order import cache_names, carriers, require_kept_order
 from sparsetir.errors import ScheduleError
 from sparsetir.ir.program import Program
 from sparsetir.schedule import _paths as paths
 from sparsetir.schedule._paths import Path
-from sparsetir.transform.reduction import ATOMIC_KEY, COPY_KEY, PREFETCH_KEY
+from sparsetir.transform.reduction import ATOMIC_KEY, PREFETCH_KEY
 from sparsetir.transform.regions import with_inferred_regions
 
 _THREADS = [f"{kind}.{axis}" for kind in ("blockIdx", "threadIdx", "vthread") for axis in "xyz"]
@@ -81,12 +82,14 @@ def _plain(loop: Stmt, step: str) -> Stmt:
     name = loop.loop_var.name
     if loop.kind != nodes.SERIAL or loop.annotations:
         raise ScheduleError(f"loop {name} is already bound or annotated; {step} it before that")
-    if nodes.as_int(loop.min) != 0 or nodes.as_int(1 if loop.step is None else loop.step) != 1:
+    if not nodes.counts_from_zero(loop):
         raise ScheduleError(f"{step} needs a loop that counts 0, 1, 2 and on, unlike {name}")
     return _steady(loop)
 
 
 def _steady(loop: Stmt) -> Stmt:
+    if rewrite.breaks_out(loop.body):
+        raise ScheduleError(f"loop {loop.loop_var.name} may end early, at a break")
     reads = rewrite.read_buffers(loop.extent)
     if reads and reads & rewrite.written_buffers(loop):
         raise ScheduleError(f"the body of loop {loop.loop_var.name} writes what its length reads")
@@ -119,7 +122,11 @@ def fuse(program: Program, targets: Sequence[Path]) -> tuple[Program, Var]:
 
 def _not_negative(extent: Expr) -> Expr:
     """Two negative extents must not make a positive one. Sizes and row lengths never are."""
-    may_be_negative = isinstance(extent, tirx.Sub | tirx.Add) and not rewrite.read_buffers(extent)
+    subtracts = any(
+        isinstance(node, tirx.Sub) or (nodes.as_int(node) or 0) < 0 for node in rewrite.walk(extent)
+    )
+    may_be_negative = subtracts or isinstance(extent, tirx.Add)
+    may_be_negative &= not rewrite.read_buffers(extent)
     return nodes.at_least_zero(extent) if may_be_negative else extent
 
 
@@ -149,7 +156,7 @@ def reorder(program: Program, targets: Sequence[Path]) -> Program:
     order = [next(queue) if paths.is_under(wanted, loop) else loop for loop in map(_steady, chain)]
     _require_extents_in_scope(order)
     old, new = ([loop.loop_var for loop in loops] for loops in (chain, order))
-    extents = [(loop.loop_var, loop.min + loop.extent) for loop in chain]
+    extents = [(loop.loop_var, end_of(loop)) for loop in chain]
     body = chain[-1].body
     for access, carrying in carriers(program, body, extents):
         require_kept_order(access.buffer, carrying, old, new)
@@ -164,7 +171,7 @@ def mark(program: Program, path: Path, kind: int, thread: str | None = None) -> 
     if kind == nodes.THREAD_BOUND and thread not in _THREADS:
         raise ScheduleError(f"{thread!r} is no thread axis; choose from {', '.join(_THREADS)}")
     if kind in (nodes.PARALLEL, nodes.VECTORIZED) or (thread or "").startswith("blockIdx"):
-        caches = {realize.block.annotations.get(COPY_KEY) for realize in rewrite.blocks_in(loop)}
+        caches = cache_names(loop)
         for below in paths.paths_to(loop, lambda stmt: isinstance(stmt, Realize)):
             # Each step has its own copy of a cache that is filled or emptied in the loop.
             if any(buffer.name not in caches for buffer in rewrite.written_buffers(below[-1])):
@@ -207,8 +214,7 @@ def lift_loop(program: Program, path: Path) -> Program:
     if len(path) < 3 or not isinstance(path[-2], Block) or not path[-2].body.same_as(loop):
         raise ScheduleError(f"loop {name} is not the whole body of a block")
     realize, block = path[-3], path[-2]
-    inner = rewrite.blocks_in(loop)
-    caches = {str(other.block.annotations.get(COPY_KEY)) for other in inner}
+    caches = cache_names(loop)
     if rewrite.uses([loop.min, _steady(loop).extent], [it.var for it in block.iter_vars]):
         raise ScheduleError(f"the length of loop {name} depends on block {block.name_hint}")
     if block.init is not None or any(b.name not in caches for b in block.alloc_buffers):
