@@ -6,15 +6,18 @@ from sparsetir.backend.artifacts import cuda_artifact
 
 def kernels_of(functions, arch):
     """The resources of each labelled function's kernels."""
-    heads, bodies = [], []
+    files = {}
     for label, func in functions.items():
         device = cuda_artifact(func).source.split("#include <tvm/ffi/c_api.h>")[0]
         head, start, rest = device.partition('extern "C" __global__')
+        # TVM's headers for the two 16-bit types cannot stand in for each other.
+        heads, bodies = files.setdefault("cuda_bf16.h" in head, ([], []))
         heads.append(head)
         bodies.append((start + rest).replace("run_kernel", f"{label}_kernel"))
-    kernels = resources_of(
-        "\n".join(["#include <math_constants.h>", max(heads, key=len), *bodies]), arch
-    ).kernels
+    kernels = []
+    for heads, bodies in files.values():
+        source = "\n".join(["#include <math_constants.h>", max(heads, key=len), *bodies])
+        kernels += resources_of(source, arch).kernels
     found = {
         label: [k for k in kernels if k.name.startswith(f"{label}_kernel")] for label in functions
     }
