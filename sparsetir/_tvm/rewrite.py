@@ -147,12 +147,16 @@ def blocks_in(root: Stmt) -> list[Realize]:
     return find_statements(root, lambda stmt: isinstance(stmt, Realize))
 
 
-def breaks_out(body: Stmt) -> bool:
-    """Whether ``body`` has a break that ends the loop around it."""
+def jumps_of(body: Stmt) -> set[str]:
+    """Which of "break_loop" and "continue_loop" in ``body`` belong to the loop around it."""
     if isinstance(body, tirx.Evaluate):
-        return nodes.is_call(body.value, "break_loop")
+        return {name for name in ("break_loop", "continue_loop") if nodes.is_call(body.value, name)}
     is_loop = isinstance(body, tirx.For | tirx.While)
-    return not is_loop and any(map(breaks_out, substatements(body)))
+    return set() if is_loop else set().union(*map(jumps_of, substatements(body)))
+
+
+def breaks_out(body: Stmt) -> bool:
+    return "break_loop" in jumps_of(body)
 
 
 def find(root: Any, kind: Any) -> list[Any]:

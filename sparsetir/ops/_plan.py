@@ -154,6 +154,9 @@ class Plan(metaclass=_Tuning):
         chosen = {"config": self.config} if self.config else {}
         return _spec.encode(self.operator, {**self._arguments(), **self._common, **chosen})
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(_spec.from_spec, kernels=self._replacements), (self.spec,)
+
     @property
     def _common(self) -> dict[str, Any]:
         """The keywords of a plan that works with this one."""

@@ -1,12 +1,10 @@
 """Changes what a block declares, and leaves its loops alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tvm import tirx
-
 from sparsetir._tvm import nodes, rewrite
-from sparsetir._tvm.nodes import Realize, Stmt, Var
+from sparsetir._tvm.nodes import Block, Expr, Realize, Stmt, Var
 from sparsetir.errors import ScheduleError
 from sparsetir.ir.iteration import ITERATION_KEY
 from sparsetir.ir.program import Program
@@ -90,13 +88,25 @@ def match_to_alloc(program: Program, path: Path, index: Any) -> Program:
     if buffer not in set(program.params):
         raise ScheduleError(f"{buffer.name} is not a parameter")
     first = next(s for s in nodes.statements(program.body) if rewrite.uses(s, [buffer]))
-    stores = [s for s in rewrite.find(first, tirx.BufferStore) if s.buffer.same_as(buffer)]
-    if all(rewrite.uses(store.value, [buffer]) for store in stores):
+    earliest = next((x for x in _in_running_order(first) if rewrite.uses(x, [buffer])), first)
+    if buffer in rewrite.read_buffers(earliest):
         raise ScheduleError(f"{buffer.name} is read before it is set, so the caller must pass it")
     return program.update(
         params=tuple(param for param in program.params if not param.same_as(buffer)),
         allocs=(*program.allocs, buffer),
     )
+
+
+def _in_running_order(stmt: Stmt) -> Iterator[Stmt | Expr]:
+    """The stores under ``stmt``, and the tests and bounds around them."""
+    if isinstance(stmt, Block):
+        parts = [*nodes.statements(stmt.init), stmt.body]
+    elif parts := rewrite.substatements(stmt):
+        yield from (child for child in rewrite.children(stmt) if isinstance(child, Expr))
+    else:
+        yield stmt
+    for part in parts:
+        yield from _in_running_order(part)
 
 
 def reorder_block_iter_var(program: Program, path: Path, order: Sequence[int]) -> Program:

@@ -17,6 +17,7 @@ from sparsetir.schedule import _paths as paths
 from sparsetir.schedule import _stock as stock
 from sparsetir.schedule._handles import BlockRef, IterationRef, LoopRef
 from sparsetir.schedule._iterations import iteration_path
+from sparsetir.schedule._jumps import require_jumps_kept
 from sparsetir.schedule._paths import Path
 from sparsetir.schedule._trace import Step, Trace
 
@@ -32,6 +33,8 @@ def step(method: Method) -> Method:
         saved = dict(vars(self))
         try:
             result = method(self, *args, **kwargs)
+            for name, program in self._programs.items():
+                require_jumps_kept(method.__name__, saved["_programs"][name], program)
         except BaseException as error:
             vars(self).update(saved)
             if not isinstance(error, SparseTIRError | RuntimeError | ValueError | TypeError):
@@ -40,9 +43,11 @@ def step(method: Method) -> Method:
             reason = reason.partition(" refused: ")[2] or reason
             cause = None if isinstance(error, SparseTIRError) else error
             raise ScheduleError(f"{method.__name__} refused: {reason}") from cause
+        if self._decision is not None:
+            args, kwargs = args[:1], {**kwargs, "decision": self._decision}
         kept = [list(x) if isinstance(x, list) else x for x in (*args, result)]
         self._steps = (*saved["_steps"], Step(method.__name__, tuple(kept[:-1]), kwargs, kept[-1]))
-        self._working_on = None
+        self._working_on = self._decision = None
         return result
 
     return cast(Method, run)
@@ -69,6 +74,8 @@ class State:
         self._default = "main" if "main" in names else names[0] if len(names) == 1 else None
         # The function of the step in progress, which its first handle chooses.
         self._working_on: str | None = None
+        # The loop that the step in progress drew, which a replay must draw again.
+        self._decision: int | None = None
         self._renamed: dict[tuple[str, str], str] = {}
         self._filter: str | None = None
         self._steps: tuple[Step, ...] = ()

@@ -304,4 +304,5 @@ class StockSteps(State):
             accepted.append(loop)
         if not accepted:
             raise ScheduleError("the block cannot be computed at any loop of a consumer")
-        return accepted[(self.fork_seed() if decision is None else decision) % len(accepted)]
+        self._decision = (self.fork_seed() if decision is None else decision) % len(accepted)
+        return accepted[self._decision]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsetir.errors import InputError
-from sparsetir.ops import Plan, from_spec
+from sparsetir.ops import Plan
 from sparsetir.ops._options import DTYPES
 from sparsetir.torch._library import Numbers, Operator
 from sparsetir.torch._tensors import autocast, require_tensor
@@ -70,7 +70,7 @@ class DifferentiablePlan:
         return _OPERATOR([*inputs, self._ticket], sizes)[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self.plan.spec, self.plan._replacements)
+        return DifferentiablePlan, (self.plan,)
 
     def _in_order(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         names = self.plan._inputs
@@ -83,7 +83,3 @@ class DifferentiablePlan:
         while len(given) > len(names) - self.plan._optional_inputs and given[-1] is None:
             given.pop()
         return [require_tensor(value, names[k]) for k, value in enumerate(given)]
-
-
-def _restored(spec: dict[str, Any], kernels: dict[str, Any]) -> DifferentiablePlan:
-    return DifferentiablePlan(from_spec(spec, kernels=kernels))

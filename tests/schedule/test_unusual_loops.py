@@ -1,5 +1,7 @@
 """Loops that do not count 0, 1, 2 and on to their end."""
 
+import textwrap
+
 import numpy as np
 import pytest
 
@@ -137,3 +139,63 @@ def test_a_loop_with_a_break_stays_whole_and_serial():
     sch.parallel(loop)
     with pytest.raises(st.ScheduleError, match="serial"):
         st.build(sch.mod)
+
+
+@pytest.mark.parametrize("jump", ["break", "continue"])
+@pytest.mark.parametrize("store", ["Y[i] = X[i]", "Y[0] += X[i]"])
+@pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
+def test_a_jump_skips_what_follows(target, jump, store):
+    loops = f"""
+    for i in range(16):
+        Y[i] += 1.0
+        if X[i] > 2.0:
+            if X[i] < 5.0:
+                {jump}
+            Y[i] += 2.0
+        k = 0
+        while k < 5:
+            k += 1
+            if k == 2:
+                {jump}
+            Y[i] += 4.0
+        {store}
+    """
+    x, y, expected = np.arange(16, dtype="float32"), *np.zeros((2, 16), "float32")
+    exec(textwrap.dedent(loops), {"X": x, "Y": expected})
+    st.build(scheduled(loops).mod, target)(x, y)
+    assert y.tolist() == expected.tolist()
+
+
+def test_nothing_is_moved_around_a_continue():
+    sch = scheduled("""
+    for i in range(16):
+        with T.sblock("b"):
+            vi = T.axis.spatial(16, i)
+            if X[vi] == 2.0:
+                continue
+            Y[vi] = X[vi]
+    """)
+    refuse(sch, "continue", "cache_write", "b", "Y", "local")
+    refuse(sch, "continue", "add_unit_loop", "b")
+    sch.parallel(sch.split(*sch.get_loops("b"), [None, 5])[0])
+    assert result(sch) == [1, -1, *range(3, 17)]
+
+
+def test_a_parameter_that_is_read_and_then_cleared_stays_one():
+    sch = scheduled(evens("b", "Y[vi] = X[vi]; X[vi] = 0.0"))
+    refuse(sch, "X is read before it is set", "match_to_alloc", "b", "X")
+
+
+def test_a_replay_computes_at_the_loop_that_was_drawn():
+    sch = scheduled("""
+    for i, j in T.grid(4, 4):
+        with T.sblock("b"):
+            vi, vj = T.axis.remap("SS", [i, j])
+            Y[vi * 4 + vj] = X[vj + vi]
+    """)
+    start, cache = sch.mod, sch.cache_read("b", "X", "local")
+    sch.compute_at(cache, sch.sample_compute_location(cache))
+    for seed in range(8):
+        other = st.Schedule(start, seed=seed)
+        sch.trace.apply_to_schedule(other)
+        assert other.mod.script() == sch.mod.script()

@@ -13,6 +13,7 @@ from sparsetir._tvm.nodes import Block, Expr, Realize, Stmt, Var
 from sparsetir.analysis.accesses import made_atomic
 from sparsetir.backend.loops.function import LoopFunction
 from sparsetir.backend.loops.inits import hoist_inits, marked_init
+from sparsetir.backend.loops.jumps import without_jumps
 from sparsetir.backend.loops.tidy import tidy
 from sparsetir.errors import ProgramError
 from sparsetir.ir.program import Program
@@ -23,7 +24,7 @@ _ALIGN_KEY = "buffer_dim_align"
 
 def open_blocks(program: Program) -> LoopFunction:
     function = LoopFunction(program, workspaces=list(program.allocs))
-    body = tidy(hoist_inits(_Opening(function).visit(program.body)))
+    body = tidy(without_jumps(hoist_inits(_Opening(function).visit(program.body))))
     for stmt in nodes.statements(body):
         if isinstance(stmt, tirx.AllocBuffer):
             function.workspaces.append(stmt.buffer)
