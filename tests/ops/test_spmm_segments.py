@@ -15,19 +15,16 @@ def planned(matrix, feat, target, reduce="sum", dtype="float32", **config):
     return SpMM(matrix, feat, reduce, "segments", dtype=dtype, target=target, config=config)
 
 
-@pytest.mark.parametrize("reorder", [0, 1])
-def test_values_follow_the_given_order_and_strips_need_not_divide(target, rng, reorder):
+def test_values_follow_the_given_order_and_strips_need_not_divide(target, rng):
     matrix, x = shuffled(rng, random_dense(rng)), integers(rng, 45, 44)
-    plan = planned(matrix, 44, target, tile=16, ahead=3, reorder=reorder)
-    values = integers(rng, matrix.nnz)
+    plan, values = planned(matrix, 44, target, tile=16, ahead=3), integers(rng, matrix.nnz)
     assert_array_equal(call(plan, x), matrix @ x)
     other = scipy.sparse.coo_array((values, matrix.coords), matrix.shape)
     assert_array_equal(call(plan, x, values), other @ x)
 
 
 @pytest.mark.parametrize("reduce", ["mean", "max"])
-@pytest.mark.parametrize("reorder", [0, 1])
-def test_cut_whole_and_empty_rows(target, rng, reduce, reorder):
+def test_cut_whole_and_empty_rows(target, rng, reduce):
     with_nan = np.float32([[1, 1]] * 7 + [[np.nan, -3]] * 2)
     for dense, x in [
         (random_dense(rng), integers(rng, 45, 2)),
@@ -36,7 +33,7 @@ def test_cut_whole_and_empty_rows(target, rng, reduce, reorder):
         (np.zeros((2, 3)), np.ones((3, 2), "float32")),
         (np.zeros((0, 3)), np.ones((3, 2), "float32")),
     ]:
-        actual = call(planned(csr(dense), 2, target, reduce, reorder=reorder), x)
+        actual = call(planned(csr(dense), 2, target, reduce), x)
         assert_allclose(actual, reduced(dense, x, reduce), rtol=1e-6)
 
 

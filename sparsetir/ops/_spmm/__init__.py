@@ -4,10 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
-import numpy as np
-
 from sparsetir.errors import InputError
-from sparsetir.formats import Format
 from sparsetir.ops import _programs
 from sparsetir.ops._options import choice, count, dtype_name, shape_of, width_of
 from sparsetir.ops._plan import Common, Plan, renamed, require_shape
@@ -15,7 +12,6 @@ from sparsetir.ops._spmm.backward import OfExtremes, OfSums
 from sparsetir.ops._spmm.candidates import candidates
 from sparsetir.ops._spmm.csr import Tiling, panel_for
 from sparsetir.ops._spmm.kernels import Settings, scheduled
-from sparsetir.ops._spmm.ordering import reordered
 from sparsetir.ops._spmm.segments import segment_idtype, segment_length, segments_of
 from sparsetir.ops._storage import Storage, stored
 from sparsetir.ops._values import SlotValues, gather_idtype
@@ -50,13 +46,12 @@ class SpMM(Plan):
         self.shape, self.nnz = matrix.shape, matrix.nnz
         self._is_free = format == "auto" and getattr(A, "name", None) not in FORMATS
         self._kept = (0,) if reduce in ("max", "min") else ()
-        panel = self._reorders = 0
+        panel = 0
         if storage.name == "csr" and not self._options.on_gpu:
             usual = panel_for(self.shape[1], self.nnz, self.feat, self._options)
             panel = self._setting("panel", usual)
         elif storage.name == "segments":
             self._segment = self._setting("segment", segment_length(matrix._entries), 1)
-            self._reorders = self._setting("reorder", 0)
             storage = Storage(storage.name, segment_idtype(matrix._entries))
         tiling = Tiling()
         if storage.keeps_csr:
@@ -108,7 +103,7 @@ class SpMM(Plan):
 
     def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
         own = self._bound(kernel("spmm"), False).workspace_size
-        return own + SlotValues(self._laid_out[0], self.format, self.dtype, kernel).workspace_size
+        return own + SlotValues(self._matrix, self.format, self.dtype, kernel).workspace_size
 
     def _arguments(self) -> dict[str, Any]:
         return {"A": self._matrix, "feat": self.feat, "reduce": self.reduce, "format": self.format}
@@ -116,17 +111,11 @@ class SpMM(Plan):
     def _bound(self, kernel: Kernel, values: bool) -> Kernel:
         if self.format != "segments":
             return self._matrix._bound(kernel, "A", self.format != "csr", values)
-        return kernel.bind(**self._segments, A=self._laid_out[0]._values if values else None)
-
-    @functools.cached_property
-    def _laid_out(self) -> tuple[Format, np.ndarray | None]:
-        """The matrix that the kernel reads, and its rows' numbers if they have moved."""
-        return reordered(self._matrix) if self._reorders else (self._matrix, None)
+        return kernel.bind(**self._segments, A=self._matrix._values if values else None)
 
     @functools.cached_property
     def _segments(self) -> dict[str, Any]:
-        matrix, row_numbers = self._laid_out
-        return segments_of(matrix._entries, self._segment, row_numbers)
+        return segments_of(self._matrix._entries, self._segment)
 
     @functools.cached_property
     def _with_values(self) -> Kernel:
@@ -140,7 +129,7 @@ class SpMM(Plan):
 
     @functools.cached_property
     def _slot_values(self) -> SlotValues:
-        return SlotValues(self._laid_out[0], self.format, self.dtype, self._kernel)
+        return SlotValues(self._matrix, self.format, self.dtype, self._kernel)
 
 
 def spmm(A: Any, X: Any, reduce: str = "sum", **options: Any) -> Any:

@@ -9,8 +9,6 @@ from sparsetir.ops._spmm.segments import segment_length
 from sparsetir.ops._tiles import cpu_lanes, cpu_tile
 
 _LEAST_BLOCK_DENSITY = 0.1
-# A CPU's threads stay balanced while no row has more than one such share of the entries.
-_CPU_SEGMENTS = 64
 
 
 def candidates(entries: Entries, settings: Settings, is_free: bool) -> list[dict[str, Any]]:
@@ -22,7 +20,6 @@ def candidates(entries: Entries, settings: Settings, is_free: bool) -> list[dict
         usual = segment_length(entries)
         lengths = [{"segment": length} for length in (usual // 4, usual * 4)]
         found += [{"format": "segments", **t, **n} for t in tilings for n in ({}, *lengths)]
-        found.append({"format": "segments", "reorder": 1})
         found += [{"format": "csr", **tiling} for tiling in ({}, *tilings)]
     else:
         widths = [n * cpu_lanes(options) for n in (8, 4, 2) if n * cpu_lanes(options) < feat]
@@ -30,9 +27,7 @@ def candidates(entries: Entries, settings: Settings, is_free: bool) -> list[dict
         panels = [{"panel": width} for width in widths]
         distances: list[dict[str, int]] = [{}, {"ahead": 4}, {"ahead": 24}]
         found += [{"format": "csr", **t, **n} for n in distances for t in (*tiles, *panels)]
-        whole = {"format": "segments", "segment": max(entries.nnz // _CPU_SEGMENTS, 256)}
-        found.insert(0, {**whole, "reorder": 1})
-        if int(entries.lengths.max(initial=0)) * _CPU_SEGMENTS > entries.nnz:
+        if int(entries.lengths.max(initial=0)) * 64 > entries.nnz:
             found.append({"format": "segments"})
     found.append({"format": "hyb"})
     if settings.reduce in ("sum", "mean"):

@@ -27,22 +27,21 @@ def segment_length(entries: Entries) -> int:
     return max(even, math.isqrt(int(entries.lengths.max(initial=0))))
 
 
-def segments_of(entries: Entries, length: int, row_numbers: np.ndarray | None) -> dict[str, Any]:
+def segments_of(entries: Entries, length: int) -> dict[str, Any]:
     """The arguments that ``program.over_segments`` takes for the structure."""
     lengths, idtype = entries.lengths, segment_idtype(entries)
     counts = np.maximum(-(-lengths // length), 1)
     cut, rows = np.flatnonzero(counts > 1), np.repeat(np.arange(len(counts)), counts)
     within = np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
     is_cut = counts[rows] > 1
-    numbers = np.arange(len(counts)) if row_numbers is None else row_numbers
     arrays = {
         "indptr": np.append(entries.indptr[rows] + within * length, entries.nnz),
         "indices": entries.indices,
-        "row_of": np.where(is_cut, -1, numbers[rows]),
+        "row_of": np.where(is_cut, -1, rows),
         "part_of": np.where(is_cut, is_cut.cumsum() - 1, -1),
         "part_indptr": np.append(0, counts[cut].cumsum()),
         "part_ids": np.arange(is_cut.sum()),
-        "cut_rows": numbers[cut],
+        "cut_rows": cut,
         "cut_lengths": lengths[cut],
     }
     sizes = dict(zip(("rows", "cols"), entries.shape, strict=True))
