@@ -246,6 +246,14 @@ def test_x_cannot_be_the_output():
     assert_array_equal(x, columns_of(1, 10))
 
 
+@pytest.mark.parametrize("cols", [1000, 20_000])
+def test_only_a_large_operand_is_prefetched(rng, cols):
+    matrix = scipy.sparse.random(50, cols, 0.01, "csr", "float32", rng, np.ones)
+    x, plan = rng.integers(-8, 9, (cols, 128)).astype("float32"), SpMM(matrix, 128)
+    assert ("prefetch" in plan.default_kernels["spmm"].script()) == (cols > 1000)
+    np.testing.assert_array_equal(plan(x), matrix @ x)
+
+
 def test_a_large_operand_is_read_in_panels(rng, monkeypatch):
     monkeypatch.setattr("sparsetir.ops._spmm.csr.last_cache_bytes", lambda: 5 * 2**20)
     matrix = scipy.sparse.random(400, 9000, 0.1, "csr", "float32", rng, np.ones)

@@ -10,7 +10,7 @@ from sparsetir.ops._options import choice, count, dtype_name, shape_of, width_of
 from sparsetir.ops._plan import Common, Plan, renamed, require_shape
 from sparsetir.ops._spmm.backward import OfExtremes, OfSums
 from sparsetir.ops._spmm.candidates import candidates
-from sparsetir.ops._spmm.csr import Tiling, panel_for
+from sparsetir.ops._spmm.csr import Tiling, panel_for, stays_near
 from sparsetir.ops._spmm.kernels import Settings, scheduled
 from sparsetir.ops._spmm.segments import segment_idtype, segment_length, segments_of
 from sparsetir.ops._storage import Storage, stored
@@ -55,7 +55,8 @@ class SpMM(Plan):
             storage = Storage(storage.name, segment_idtype(matrix._entries))
         tiling = Tiling()
         if storage.keeps_csr:
-            tiling = Tiling(panel, self._setting("tile", 0), self._setting("ahead", 0))
+            is_near = stays_near(self.shape[1], self.feat, self._options)
+            tiling = Tiling(panel, self._setting("tile", 0), self._setting("ahead", 0), is_near)
         self._settings = Settings(self.feat, self.reduce, self._options, storage, tiling)
         self._define("spmm", scheduled, self._settings)
         role = "gather_sums" if storage.is_tiled else "gather"

@@ -15,6 +15,8 @@ from sparsetir.transform import lower_sparse_iter
 _PANEL_VECTORS = 8
 # Panels pay where X overflows the cache, a panel fits, and each row is read this many times.
 _LEAST_REUSE = 32
+# Up to this size X stays near the cores, where prefetching costs more than it saves.
+_NEAR_BYTES = 4 * 2**20
 
 
 def panel_for(cols: int, nnz: int, feat: int, options: Options) -> int:
@@ -24,6 +26,10 @@ def panel_for(cols: int, nnz: int, feat: int, options: Options) -> int:
     return width if pays and nnz >= _LEAST_REUSE * cols and not options.on_gpu else 0
 
 
+def stays_near(cols: int, feat: int, options: Options) -> bool:
+    return not options.on_gpu and cols * feat * options.itemsize <= _NEAR_BYTES
+
+
 @dataclass(frozen=True)
 class Tiling:
     """``tile`` features are summed at once, ``ahead`` entries are loaded early. 0 means usual."""
@@ -31,6 +37,11 @@ class Tiling:
     panel: int = 0
     tile: int = 0
     ahead: int = 0
+    is_near: bool = False
+
+    def prefetch_distance(self, width: int, options: Options) -> int:
+        """0 means that nothing is prefetched."""
+        return self.ahead or (0 if self.is_near else prefetch_distance(width, options))
 
 
 def schedule(program: PrimFunc, feat: int, tiling: Tiling, options: Options) -> PrimFunc:
@@ -49,8 +60,8 @@ def _on_cpu(sch: Schedule, feat: int, tiling: Tiling, options: Options) -> None:
     if has_panels:
         sch.reorder(tile, row)
     _keep_in_registers(sch, row if has_panels else tile, entry, vector)
-    distance = tiling.ahead or prefetch_distance(width, options)
-    sch.prefetch(entry, "Panels" if has_panels else "X", distance)
+    if distance := tiling.prefetch_distance(width, options):
+        sch.prefetch(entry, "Panels" if has_panels else "X", distance)
     sch.parallel(row)
 
 

@@ -13,7 +13,7 @@ from sparsetir.formats._entries import Entries, index_type
 from sparsetir.ops._options import Options
 from sparsetir.ops._recipes import lowered, read_in_vectors, vectorize_last
 from sparsetir.ops._spmm.csr import Tiling
-from sparsetir.ops._tiles import cpu_tile, gpu_lanes, prefetch_distance
+from sparsetir.ops._tiles import cpu_tile, gpu_lanes
 from sparsetir.runtime.arrays import frozen
 
 _SHORTEST, _LONGEST = 32, 512
@@ -63,8 +63,8 @@ def schedule(program: PrimFunc, feat: int, tiling: Tiling, options: Options) -> 
     for outer, inner, source in (("segment0", "spmm0", "X"), ("cut0", "join0", "Parts")):
         (row, strip), (entry, _) = sch.get_loops(outer), sch.get_loops(inner)
         if not options.on_gpu:
-            usual = prefetch_distance(strip_width(feat, tiling, options), options)
-            sch.prefetch(entry, source, tiling.ahead or usual)
+            if distance := tiling.prefetch_distance(strip_width(feat, tiling, options), options):
+                sch.prefetch(entry, source, distance)
             sch.parallel(row)
             continue
         if ahead := tiling.ahead or 2 * options.is_half:
