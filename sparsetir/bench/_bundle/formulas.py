@@ -37,7 +37,8 @@ def _joined(terms: Any, rows: Any, count: int, reduce: str = "sum") -> Any:
     zeros, along = terms.new_zeros(count, *terms.shape[1:]), (-1, *[1] * (terms.ndim - 1))
     if reduce == "sum":
         return zeros.index_add(0, rows, terms)
-    lengths = torch.bincount(rows, minlength=count).view(along)
+    # bincount would wait for the GPU, and so slow torch's side.
+    lengths = rows.new_zeros(count).index_add(0, rows, torch.ones_like(rows)).view(along)
     if reduce != "max":
         return zeros.index_add(0, rows, terms) / lengths.clamp(min=1)
     peaks = (zeros - torch.inf).scatter_reduce(0, rows.view(along).expand_as(terms), terms, "amax")
