@@ -146,7 +146,12 @@ class Plan(metaclass=_Tuning):
     @property
     def default_kernels(self) -> dict[str, PrimFunc]:
         """The scheduled functions that the plan builds, by the roles that ``kernels`` replaces."""
-        return {role: _scheduled(*made_by) for role, made_by in self._recipes.items()}
+        return {role: _scheduled(*self._recipes[role]) for role in self._roles}
+
+    @property
+    def _roles(self) -> list[str]:
+        """Those of the backward pass start with an underscore, and are not the user's."""
+        return [role for role in self._recipes if not role.startswith("_")]
 
     @property
     def spec(self) -> dict[str, Any]:
@@ -240,8 +245,8 @@ class Plan(metaclass=_Tuning):
             known = ", ".join(sorted(self._settings_read)) or "nothing"
             raise InputError(f"config may set {known} here, not {unknown.pop()!r}")
         for role, given in self._replacements.items():
-            if role not in self._recipes:
-                raise InputError(f"kernels may replace {', '.join(self._recipes)}, not {role!r}")
+            if role not in self._roles:
+                raise InputError(f"kernels may replace {', '.join(self._roles)}, not {role!r}")
             if not isinstance(given, PrimFunc | IRModule | Kernel):
                 raise InputError(f"kernels[{role!r}] must be a function or a built kernel")
         if not self._is_trial:

@@ -34,7 +34,7 @@ def test_the_plan_protocol(rng, name):
     with pytest.raises(st.InputError, match="workspace shares memory"):
         plan(*operands, workspace=operands[0])
 
-    role, *_ = plan.default_kernels
+    (role,) = plan.default_kernels
     unscheduled = operator(*arguments, kernels={role: plan.program})
     np.testing.assert_allclose(unscheduled(*operands), expected, rtol=1e-5)
 
@@ -55,7 +55,7 @@ def source():
         ]
     heads, kernels = [], []
     for number, plan in enumerate(plans):
-        func, *_ = plan.default_kernels.values()
+        (func,) = plan.default_kernels.values()
         device = cuda_artifact(func).source.split("#include <tvm/ffi/c_api.h>")[0]
         head, start, rest = device.partition('extern "C" __global__')
         heads.append(head)

@@ -77,8 +77,8 @@ class SparseAttention(Plan):
         idtype = self._structure["indices"].dtype.name
         self._settings = Settings(*sizes, self._options, idtype, self.format == "bsr")
         self._define("attention", scheduled, self._settings)
-        self._define("query_gradients", scheduled_for_queries, self._settings)
-        self._define("key_gradients", scheduled_for_keys, self._settings)
+        self._define("_query_gradients", scheduled_for_queries, self._settings)
+        self._define("_key_gradients", scheduled_for_keys, self._settings)
         self._ready("attention")
 
     def __call__(self, Q: Any, K: Any, V: Any, out: Any = None, workspace: Any = None) -> Any:
@@ -128,12 +128,12 @@ class SparseAttention(Plan):
 
     @functools.cached_property
     def _for_queries(self) -> Kernel:
-        return self._bound(self._kernel("query_gradients"))
+        return self._bound(self._kernel("_query_gradients"))
 
     @functools.cached_property
     def _for_keys(self) -> Kernel:
         columns = -(-self.shape[1] // BLOCK) if self.format == "bsr" else self.shape[1]
-        return self._bound(self._kernel("key_gradients"), **_transposed(self._structure, columns))
+        return self._bound(self._kernel("_key_gradients"), **_transposed(self._structure, columns))
 
     @functools.cached_property
     def _with_structure(self) -> Kernel:

@@ -57,7 +57,7 @@ class RoPE(Plan):
         self._settings = Settings(*sizes, self.pairing, self._options, self._indptr.dtype.name)
         self._for_tables: dict[int, Kernel] = {}
         self._define("rope", scheduled, self._settings)
-        self._define("table_gradients", scheduled_for_tables, self._settings)
+        self._define("_table_gradients", scheduled_for_tables, self._settings)
         self._ready("rope")
 
     def __call__(self, X: Any, cos: Any, sin: Any, out: Any = None, workspace: Any = None) -> Any:
@@ -98,7 +98,7 @@ class RoPE(Plan):
             idtype = self._settings.idtype
             indptr, order = grouped(self._positions(), positions, idtype)
             members = np.arange(self.tokens, dtype=idtype) if order is None else order
-            kernel = self._kernel("table_gradients").bind(indptr=indptr, members=members)
+            kernel = self._kernel("_table_gradients").bind(indptr=indptr, members=members)
             self._for_tables = {positions: kernel}
         dCos, dSin = (self._empty((positions, self.rope_dim // 2), dY, "dY") for _ in range(2))
         kernel(X=X, dY=dY, dCos=dCos, dSin=dSin)

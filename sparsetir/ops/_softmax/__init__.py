@@ -34,7 +34,7 @@ class EdgeSoftmax(Plan):
         self._entries, self.shape, self.nnz = entries, entries.shape, entries.nnz
         self._settings = Settings(self._options, entries.idtype)
         self._define("softmax", scheduled, self._settings)
-        self._define("score_gradients", scheduled_backward, self._settings)
+        self._define("_score_gradients", scheduled_backward, self._settings)
         self._ready("softmax")
 
     def __call__(self, scores: Any, out: Any = None, workspace: Any = None) -> Any:
@@ -85,7 +85,7 @@ class EdgeSoftmax(Plan):
 
     @functools.cached_property
     def _for_scores(self) -> Kernel:
-        return self._bound(self._kernel("score_gradients"))
+        return self._bound(self._kernel("_score_gradients"))
 
     def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
         return self._bound(kernel("softmax")).workspace_size
