@@ -10,7 +10,7 @@ from sparsetir.errors import InputError
 from sparsetir.runtime import matrices, scans
 from sparsetir.runtime.arrays import frozen
 from sparsetir.runtime.structure import check_indptr
-from sparsetir.runtime.views import view_of
+from sparsetir.runtime.views import view_of, view_of_listed
 
 _INT32_MAX = 2**31 - 1
 
@@ -154,9 +154,9 @@ def grouped(keys: np.ndarray, count: int, idtype: str) -> tuple[np.ndarray, np.n
 
 def ids(array: Any, label: str) -> np.ndarray:
     """A flat array of integers on the host."""
-    if isinstance(array, list | tuple | range):
-        array = np.asarray(array) if len(array) else np.empty(0, np.int32)
-    view = view_of(array, label)
+    if isinstance(array, list | tuple | range) and not array:
+        array = np.empty(0, np.int32)
+    view = view_of_listed(array, label)
     if not view.dtype.startswith(("int", "uint")):
         raise InputError(f"{label} must hold integers, but holds {view.dtype}")
     if len(view.shape) != 1:

@@ -21,7 +21,7 @@ from sparsetir.ir.program import decode, only_function
 from sparsetir.runtime import Kernel
 from sparsetir.runtime.arrays import frozen, numpy_dtype
 from sparsetir.runtime.signature import Buffer, Signature
-from sparsetir.runtime.views import view_of
+from sparsetir.runtime.views import view_of_listed
 
 
 class Format:
@@ -78,7 +78,7 @@ class Format:
 
     def with_values(self, values: Any) -> Self:
         """The same structure with other values, given in the order of the matrix's own entries."""
-        view = view_of(np.asarray(values) if isinstance(values, list | tuple) else values, "values")
+        view = view_of_listed(values, "values")
         if view.shape != (self.nnz,):
             raise InputError(f"values must have shape ({self.nnz},), but has shape {view.shape}")
         return self._holding(self._entries.in_row_order(view.on_host()))

@@ -42,8 +42,11 @@ def options_of(dtype: Any, target: str, deterministic: bool) -> Options:
 
 def dtype_name(dtype: Any) -> str:
     """Takes a name, or a type of NumPy's or torch's."""
-    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-    return choice(name, DTYPES, "dtype")
+    try:
+        name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype)
+    except TypeError:
+        name = str(dtype)
+    return choice(name.removeprefix("torch."), DTYPES, "dtype")
 
 
 def choice(value: Any, options: Sequence[str], label: str) -> str:

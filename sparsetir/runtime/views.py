@@ -138,3 +138,13 @@ def view_of(value: Any, label: str) -> View:
         return NumpyView(array) if isinstance(array, np.ndarray) else TorchView(array)
     except (RuntimeError, BufferError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{label} cannot be read as an array: {error}") from error
+
+
+def view_of_listed(value: Any, label: str) -> View:
+    """Also takes a list, a tuple or a range."""
+    if isinstance(value, list | tuple | range):
+        try:
+            value = np.asarray(value)
+        except ValueError:
+            raise InputError(f"{label} is ragged: its items differ in length") from None
+    return view_of(value, label)

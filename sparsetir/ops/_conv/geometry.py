@@ -10,7 +10,7 @@ import numpy as np
 from sparsetir.errors import InputError
 from sparsetir.ops._options import count
 from sparsetir.runtime.arrays import frozen
-from sparsetir.runtime.views import view_of
+from sparsetir.runtime.views import view_of_listed
 
 Sizes = tuple[int, ...]
 # Leaves room in int64 for sums and differences of keys.
@@ -19,7 +19,7 @@ MOST_KEYS = 2**61
 
 def sizes_of(value: Any, rank: int, label: str, least: int = 1) -> Sizes:
     """One size for each dimension, from a number or a sequence."""
-    given = list(value) if np.ndim(value) else [value] * rank
+    given = list(value) if isinstance(value, list | tuple) or np.ndim(value) else [value] * rank
     if len(given) != rank:
         raise InputError(f"{label} must be one number or {rank}, but is {value!r}")
     return tuple(count(size, label, least) for size in given)
@@ -123,7 +123,7 @@ def geometry_of(
 
 def coordinates(given: Any, label: str = "coords") -> np.ndarray:
     """``[N, 1 + D]`` integers on the host."""
-    view = view_of(np.asarray(given) if isinstance(given, list | tuple) else given, label)
+    view = view_of_listed(given, label)
     if len(view.shape) != 2 or not 2 <= view.shape[1] <= 4:
         raise InputError(f"{label} must have shape [N, 1 + D] for D = 1, 2 or 3, not {view.shape}")
     if not view.dtype.startswith(("int", "uint")):
