@@ -166,7 +166,7 @@ def test_ragged_lists_and_abstract_types_are_named():
     ragged = [[0, 1], [0]]
     for cause, make in [
         ("coords is ragged", lambda: ops.SparseConv(ragged, 6, 2, 2, 3)),
-        ("kernel_size must be an integer", lambda: ops.SparseConv(SITES, 6, 2, 2, [3, [1, 2], 3])),
+        ("kernel_size must be an integer", lambda: ops.SparseConv([[0, 0, 0]], 6, 2, 2, [3, [1]])),
         ("src is ragged", lambda: ops.RGCN(ragged, [0], [0], 2, 1, 2, 2)),
         ("values is ragged", lambda: Hyb.from_matrix(MATRIX).with_values(ragged)),
         ("dtype must be one of", lambda: ops.SpMM(MATRIX, 2, dtype=np.floating)),
