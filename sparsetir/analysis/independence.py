@@ -33,11 +33,8 @@ def dependence(
     result, varying = Dependence(), rewrite.written_buffers(loop)
     if nodes.as_int(loop.extent) == 1:
         return result
-    buffers = outputs_of(loop) if buffers is None else buffers
-    # Whether a step runs at all then depends on the steps before it.
-    if rewrite.breaks_out(loop.body):
-        return Dependence(sorted(buffers, key=lambda buffer: buffer.name))
-    for first, second in conflicting_pairs(accesses(loop, facts, buffers)):
+    found = accesses(loop, facts, outputs_of(loop) if buffers is None else buffers)
+    for first, second in conflicting_pairs(found):
         if any(map(first.buffer.same_as, result.shared)):
             continue
         for trust in (False, True) if trust_ids else (False,):
