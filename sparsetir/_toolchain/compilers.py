@@ -24,17 +24,20 @@ def find_cxx() -> Path:
 
 
 def find_cuda_tool(name: str) -> Path:
-    """nvcc, cuobjdump or nvdisasm: from ``$CUDA_HOME``, the ``cuda`` extra or ``PATH``."""
-    for folder in _cuda_bin_folders():
-        if (folder / name).is_file():
-            return folder / name
-    found = shutil.which(name)
-    if found is None:
+    return cuda_tools(name)[0]
+
+
+def cuda_tools(name: str) -> list[Path]:
+    """Each nvcc, cuobjdump or the like: in ``$CUDA_HOME``, the ``cuda`` extra and ``PATH``."""
+    found = [folder / name for folder in _cuda_bin_folders() if (folder / name).is_file()]
+    if on_path := shutil.which(name):
+        found.append(Path(on_path).resolve())
+    if not found:
         raise ToolchainError(
             f"{name} was not found. Install sparsetir with its cuda extra (in a clone: "
             "pip install '.[cuda]'), or set CUDA_HOME to a CUDA toolkit"
         )
-    return Path(found).resolve()
+    return found
 
 
 def _cuda_bin_folders() -> Iterator[Path]:

@@ -1,10 +1,15 @@
 """Compiles CUDA source. TVM's own wrapper would turn on fast math."""
 
+import ctypes
+import functools
 import importlib.util
+import re
+import sys
 from pathlib import Path
 
+from sparsetir._toolchain.architectures import capability
 from sparsetir._toolchain.cache import cached_file
-from sparsetir._toolchain.compilers import find_cuda_tool, find_cxx, run_tool, tool_version
+from sparsetir._toolchain.compilers import cuda_tools, find_cxx, run_tool, tool_version
 from sparsetir.errors import ToolchainError
 
 
@@ -13,7 +18,7 @@ def compile_library(source: str, arch: str, ffi: Path | None = None) -> Path:
 
     ``ffi`` holds tvm_ffi's include/ and lib/, on a machine where it is not installed.
     """
-    toolkit, ffi = find_cuda_tool("nvcc").parent.parent, ffi or ffi_folder()
+    toolkit, ffi = choose_nvcc(arch).parent.parent, ffi or ffi_folder()
     folders = [toolkit / "lib", toolkit / "lib64", ffi / "lib"]
     flags = ["-shared", "-Xcompiler", "-fPIC", *(f"-L{folder}" for folder in folders), "-ltvm_ffi"]
     return _compile(source, arch, ".so", flags, ffi)
@@ -28,10 +33,60 @@ def assembler_report(source: str, arch: str) -> str:
     return _compile(source, arch, ".txt", ["-cubin", "-Xptxas", "-v"]).read_text(encoding="utf-8")
 
 
+def choose_nvcc(arch: str) -> Path:
+    """An nvcc that knows ``arch`` and that this machine's driver can run; torch's own first.
+
+    A library holds its nvcc's CUDA runtime, which needs a driver of that major version.
+    """
+    found, driver, code = cuda_tools("nvcc"), driver_version(), f"sm_{capability(arch)}"
+    able = [nvcc for nvcc in found if code in _architectures(nvcc)]
+    fitting = [nvcc for nvcc in able if driver is None or cuda_version(nvcc) <= driver]
+    if fitting:
+        return min(fitting, key=lambda nvcc: cuda_version(nvcc) != _torch_cuda_version())
+    if able:
+        raise ToolchainError(
+            f"{able[0]} is of CUDA {cuda_version(able[0])}, but the driver runs only CUDA "
+            f"{driver}. Update the driver, or set CUDA_HOME to a CUDA {driver} toolkit"
+        )
+    raise ToolchainError(
+        f"{found[0]} cannot compile for {arch}; it knows {', '.join(_architectures(found[0]))}. "
+        "Set CUDA_HOME to a toolkit that can"
+    )
+
+
+def cuda_version(nvcc: Path) -> int:
+    """The major version."""
+    release = re.search(r"release (\d+)", tool_version(nvcc))
+    if release is None:
+        raise ToolchainError(f"{nvcc} does not state its version, as nvcc would")
+    return int(release[1])
+
+
+@functools.cache
+def driver_version() -> int | None:
+    """The newest major version of CUDA that the driver runs, if there is a driver."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        return None
+    return version.value // 1000 or None
+
+
+def _torch_cuda_version() -> int | None:
+    version = getattr(sys.modules.get("torch.version"), "cuda", None)
+    return int(version.partition(".")[0]) if version else None
+
+
+@functools.cache
+def _architectures(nvcc: Path) -> list[str]:
+    return run_tool([nvcc, "--list-gpu-code"]).split()
+
+
 def _compile(
     source: str, arch: str, suffix: str, flags: list[str], ffi: Path | None = None
 ) -> Path:
-    nvcc, ffi = find_cuda_tool("nvcc"), ffi or ffi_folder()
+    nvcc, ffi = choose_nvcc(arch), ffi or ffi_folder()
     flags = ["-std=c++17", "-O3", f"-arch={arch}", f"-I{ffi / 'include'}", *flags]
 
     def produce(path: Path) -> None:

@@ -5,23 +5,12 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from sparsetir._toolchain.architectures import multiprocessor, reserved_shared_memory
 from sparsetir._toolchain.compilers import find_cuda_tool, run_tool
 from sparsetir._toolchain.nvcc import assembler_report, compile_cubin
 
 _WARP = 32
 _REGISTERS_PER_QUARTER = 16384
-_RESERVED_SHARED_BYTES = 1024
-# For one multiprocessor: its warps, its blocks and its KiB of shared memory.
-_CAPACITY = {
-    75: (32, 16, 64),
-    80: (64, 32, 164),
-    86: (48, 16, 100),
-    87: (48, 16, 164),
-    89: (48, 24, 100),
-    90: (64, 32, 228),
-    100: (64, 32, 228),
-    120: (48, 32, 100),
-}
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)")
 
 
@@ -91,13 +80,7 @@ def resources_of(source: str, arch: str) -> Resources:
     )
     code = _sections(listing, r"Function : (\w+)")
     reports = _sections(assembler_report(source, arch), r"Compiling entry function '(\w+)'")
-    # The launcher sets the dynamic shared memory just before it names the kernel.
-    dynamic = {
-        name: int(size)
-        for size, name in re.findall(
-            r"(?s)dynamicSmemBytes = \D*?(\d+)\D.*?launch\(::(\w+)", _inlined(source)
-        )
-    }
+    dynamic = dynamic_shared_memory(source)
     kernels = []
     for threads, name in dict.fromkeys(re.findall(r"__launch_bounds__\((\d+)\) (\w+)", source)):
         report = reports[name]
@@ -118,10 +101,11 @@ def resources_of(source: str, arch: str) -> Resources:
     return Resources(arch, tuple(kernels))
 
 
-def _inlined(source: str) -> str:
-    """The source, with the launcher's constant arguments written where they are used."""
-    constants = dict(re.findall(r"auto (cuda_arg\w*) = (\d+);", source))
-    return re.sub(r"\bcuda_arg\w*", lambda name: constants.get(name[0], name[0]), source)
+def dynamic_shared_memory(source: str) -> dict[str, int]:
+    """The bytes of each kernel that has any. The launcher sets them just before it names it."""
+    constants = dict(re.findall(r"auto (cuda_arg\w*) = (?:\(int64_t\))?(\d+);", source))
+    launches = re.findall(r"(?s)dynamicSmemBytes = (\w+);.*?launch\(::(\w+)", source)
+    return {name: int(constants[size]) for size, name in launches if size != "0"}
 
 
 def _sections(text: str, heading: str) -> dict[str, str]:
@@ -135,12 +119,12 @@ def _number(text: str, pattern: str) -> int:
 
 
 def _occupancy(arch: str, threads: int, registers: int, shared: int) -> float | None:
-    if (capacity := _CAPACITY.get(_number(arch, r"(\d+)"))) is None:
+    if (capacity := multiprocessor(arch)) is None:
         return None
     most_warps, most_blocks, shared_kib = capacity
     warps = -(-threads // _WARP)
     # Registers are handed out to a warp in steps of 8 for each thread.
     by_registers = 4 * (_REGISTERS_PER_QUARTER // (-(-max(registers, 1) // 8) * 8 * _WARP))
-    by_shared = shared_kib * 1024 // (shared + _RESERVED_SHARED_BYTES)
+    by_shared = shared_kib * 1024 // max(shared + reserved_shared_memory(arch), 1)
     blocks = min(most_blocks, min(most_warps, by_registers) // warps, by_shared)
     return blocks * warps / most_warps

@@ -39,7 +39,7 @@ class Artifact:
     machine_code: bytes = b""
 
 
-def cpu_artifact(func: tirx.PrimFunc) -> tuple[Artifact, Path]:
+def cpu_artifact(func: tirx.PrimFunc, deterministic: bool = False) -> tuple[Artifact, Path]:
     """The artifact, and its shared library."""
 
     def generate(function: LoopFunction, folder: Path) -> Artifact:
@@ -48,17 +48,17 @@ def cpu_artifact(func: tirx.PrimFunc) -> tuple[Artifact, Path]:
             source = codegen.write_object_file(entry, code)
         return Artifact(function.signature(), source, code.read_bytes())
 
-    artifact = _cached(func, f"{platform.machine()} {codegen.host_cpu()}", generate)
+    artifact = _cached(func, f"{platform.machine()} {codegen.host_cpu()}", deterministic, generate)
     return artifact, link(artifact.machine_code)
 
 
-def cuda_artifact(func: tirx.PrimFunc) -> Artifact:
+def cuda_artifact(func: tirx.PrimFunc, deterministic: bool = False) -> Artifact:
     def generate(function: LoopFunction, _folder: Path) -> Artifact:
         entry = lower_for_cuda(function)
         with _explained(function):
             return Artifact(function.signature(), codegen.cuda_source(entry))
 
-    return _cached(func, "cuda", generate)
+    return _cached(func, "cuda", deterministic, generate)
 
 
 @contextlib.contextmanager
@@ -84,10 +84,15 @@ def to_loops(func: tirx.PrimFunc) -> LoopFunction:
 
 
 def _cached(
-    func: tirx.PrimFunc, machine: str, generate: Callable[[LoopFunction, Path], Artifact]
+    func: tirx.PrimFunc,
+    machine: str,
+    deterministic: bool,
+    generate: Callable[[LoopFunction, Path], Artifact],
 ) -> Artifact:
     def produce(path: Path) -> None:
-        made = generate(to_loops(func), path.parent)
+        function = to_loops(func)
+        function.deterministic = deterministic
+        made = generate(function, path.parent)
         fields = [
             made.signature.to_json(),
             made.source,
@@ -95,7 +100,8 @@ def _cached(
         ]
         path.write_text(json.dumps(fields), encoding="utf-8")
 
-    path = cached_file([_compiler_digest(), machine, ir.save_json(func)], ".json", produce)
+    key = [_compiler_digest(), machine, str(deterministic), ir.save_json(func)]
+    path = cached_file(key, ".json", produce)
     signature, source, code = json.loads(path.read_text(encoding="utf-8"))
     return Artifact(Signature.from_json(signature), source, base64.b64decode(code))
 

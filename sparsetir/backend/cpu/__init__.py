@@ -29,7 +29,7 @@ def lower_for_cpu(function: LoopFunction) -> tirx.PrimFunc:
         apart, function, lambda *pair: all(is_parallel(apart[k]) for k in pair)
     ):
         nest = compact_temporaries(one_after_another([peel(apart[k]) for k in group]))
-        nest = inline_views(flattening.visit(lower_atomics(nest)))
+        nest = inline_views(flattening.visit(lower_atomics(nest, function)))
         nest = vectorize(with_prefetches(nest, function), function)
         nests.append(widen_offsets(nest, always=True))
     return finish(entry_function(function, flattening, nodes.sequence(nests)))

@@ -7,7 +7,8 @@ from sparsetir._tvm.nodes import Expr, Stmt
 from sparsetir.analysis.accesses import is_atomic, outputs_of
 from sparsetir.backend.cpu.bfloat16 import without_bfloat16
 from sparsetir.backend.cpu.exponential import with_inline_exp
-from sparsetir.backend.loops.atomics import map_atomics, swap_loop, update_of
+from sparsetir.backend.loops.atomics import check_order, map_atomics, swap_loop, update_of
+from sparsetir.backend.loops.function import LoopFunction
 from sparsetir.backend.loops.nans import with_nans_kept
 from sparsetir.backend.loops.tidy import as_branch, can_fault
 
@@ -15,7 +16,7 @@ _MOST_STACK_BYTES = 256 * 1024
 _DLPACK_CPU = 1
 
 
-def lower_atomics(stmt: Stmt) -> Stmt:
+def lower_atomics(stmt: Stmt, function: LoopFunction) -> Stmt:
     """Only what a parallel loop shares needs to be atomic."""
     if isinstance(stmt, tirx.For) and stmt.kind == nodes.PARALLEL:
         shared = outputs_of(stmt)
@@ -23,11 +24,14 @@ def lower_atomics(stmt: Stmt) -> Stmt:
         def lower(store: Stmt) -> Stmt:
             if store.buffer not in shared:
                 return store
+            check_order(update_of(store), function)
             bits = 8 * nodes.itemsize(nodes.dtype_of(store.buffer))
             return swap_loop(update_of(store), f"sparsetir_swap{bits}")
 
         return map_atomics(stmt, lower)
-    return stmt.body if is_atomic(stmt) else rewrite.map_substatements(stmt, lower_atomics)
+    if is_atomic(stmt):
+        return stmt.body
+    return rewrite.map_substatements(stmt, lambda child: lower_atomics(child, function))
 
 
 def finish(func: tirx.PrimFunc) -> tirx.PrimFunc:

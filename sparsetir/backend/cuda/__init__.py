@@ -49,7 +49,7 @@ def _launch(nest: Stmt, function: LoopFunction, flattening: Flattening) -> Launc
     body = without_thread_loops(with_barriers(body, threads, function), threads)
     body = flattening.visit(nodes.sequence([*map(tirx.AllocBuffer, allocs), body]))
     body = with_short_circuits(
-        vectorize(with_nans_kept(lower_atomics(lower_arithmetic(body))), function)
+        vectorize(with_nans_kept(lower_atomics(lower_arithmetic(body), function)), function)
     )
     check_tiles(body, function)
     return Launch(threads, with_exact_doubles(widen_offsets(inline_views(body), always=False)))

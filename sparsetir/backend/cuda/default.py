@@ -12,7 +12,7 @@ from sparsetir._tvm.prover import Facts
 from sparsetir.analysis.accesses import facts_inside, is_atomic, made_atomic
 from sparsetir.analysis.independence import dependence
 from sparsetir.backend.cuda.threads import LANE, WARP, spread, spreads_over
-from sparsetir.backend.loops.atomics import can_be_atomic, map_atomics
+from sparsetir.backend.loops.atomics import can_be_atomic, depends_on_order, map_atomics
 from sparsetir.backend.loops.function import LoopFunction
 from sparsetir.backend.loops.fusing import fuse_loops
 from sparsetir.backend.loops.registers import as_row_update, fixed_updates
@@ -59,6 +59,9 @@ def _for_the_grid(
         return None
     viewed = rewrite.find_statements(loop, lambda stmt: isinstance(stmt, Realize))
     if viewed or not all(can_be_atomic(buffer) and updates_of(loop, buffer) for buffer in shared):
+        return None
+    updates = [update for buffer in shared for update in updates_of(loop, buffer)]
+    if function.deterministic and any(map(depends_on_order, updates)):
         return None
     return _with_atomics(loop, set(shared))
 

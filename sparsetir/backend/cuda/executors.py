@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from sparsetir import sim
+from sparsetir._toolchain.architectures import FIRST_WITH_BFLOAT16, capability, shared_memory_limit
 from sparsetir._toolchain.nvcc import compile_library
-from sparsetir._toolchain.resources import Resources, resources_of
-from sparsetir.errors import InputError, ToolchainError
+from sparsetir._toolchain.resources import Resources, dynamic_shared_memory, resources_of
+from sparsetir.errors import InputError, ScheduleError, ToolchainError
 from sparsetir.runtime.executor import Executor, Region
 from sparsetir.runtime.hardware import needs_of
 from sparsetir.runtime.native import NativeExecutor
@@ -45,6 +46,21 @@ def choose_arch(arch: str | None, needs_gpu: bool) -> str:
             "arch='sm_80' or the like to compile only, or run on 'cuda-sim'"
         )
     return "sm_{}{}".format(*torch.cuda.get_device_capability())
+
+
+def check_fit(name: str, source: str, arch: str) -> None:
+    """Refuses what ``arch`` lacks, where nvcc or the launch would fail without a cause."""
+    if capability(arch) < FIRST_WITH_BFLOAT16 and "<cuda_bf16.h>" in source:
+        raise ToolchainError(
+            f"{name} uses bfloat16, which needs sm_{FIRST_WITH_BFLOAT16} or later, but the GPU is "
+            f"{arch}; use float16 or float32"
+        )
+    needed = max(dynamic_shared_memory(source).values(), default=0)
+    if needed > (limit := shared_memory_limit(arch)):
+        raise ScheduleError(
+            f"{name} takes {needed} bytes of shared memory, but a block on {arch} has at most "
+            f"{limit}; use smaller tiles, or compute the caches at an inner loop"
+        )
 
 
 class GpuExecutor(NativeExecutor):

@@ -6,7 +6,14 @@ from tvm import ir, tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt
-from sparsetir.backend.loops.atomics import address_of, map_atomics, swap_loop, update_of
+from sparsetir.backend.loops.atomics import (
+    address_of,
+    check_order,
+    map_atomics,
+    swap_loop,
+    update_of,
+)
+from sparsetir.backend.loops.function import LoopFunction
 from sparsetir.backend.loops.tidy import as_branch
 
 _NATIVE = {
@@ -17,11 +24,12 @@ _NATIVE = {
 _NOT_MATH = ("if_then_else", "reinterpret", "call_extern", "call_pure_extern", "type_annotation")
 
 
-def lower_atomics(body: Stmt) -> Stmt:
+def lower_atomics(body: Stmt, function: LoopFunction) -> Stmt:
     def lower(store: Stmt) -> Stmt:
         if nodes.scope_of(store.buffer) not in ("global", "shared"):
             return store
         update, dtype = update_of(store), nodes.dtype_of(store.buffer)
+        check_order(update, function)
         if (name := _NATIVE.get((update.reducer, dtype))) is None:
             return swap_loop(update, "atomicCAS")
         value = nodes.cast(update.value, dtype)

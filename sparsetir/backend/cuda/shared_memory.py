@@ -7,7 +7,7 @@ from sparsetir._tvm.nodes import Stmt
 from sparsetir.errors import ScheduleError
 
 _MOST_STATIC_BYTES = 48 * 1024
-# What an H100 allows. A smaller GPU refuses the launch with an error of its own.
+# The most that any GPU allows. A build for a smaller one checks its own limit.
 _MOST_BYTES = 227 * 1024
 _ALIGNMENT = 64
 

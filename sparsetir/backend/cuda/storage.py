@@ -53,19 +53,23 @@ def _place(
             "consumer alike"
         )
     is_private = not crossing and not scope.startswith("shared")
-    along = [] if is_private else [tag for tag in others if tag in THREAD_TAGS]
-    varying = [threads.variables[tag] for tag in along]
-    fixed = set(threads.variables.values()) - set(varying)
-    compaction = Compaction(buffer, uses, body, fixed, varying)
-
     # Where only thread 0 runs the whole lifetime, the others need no copy.
     several = {
         nodes.thread_of(s) for s in path if nodes.thread_of(s) and nodes.as_int(s.extent) != 1
     }
     several |= threads.uniform[buffer]
-    apart = [t for t in threads.plural if t not in along and (t in several or t in others)]
-    copies = [(threads.variables[tag], threads.extents[tag]) for tag in apart]
-    in_block = [copy for tag, copy in zip(apart, copies, strict=True) if tag in THREAD_TAGS]
+
+    def layout(along: list[str]) -> tuple[Compaction, dict[str, tuple[Var, Expr]]]:
+        """One copy for the threads ``along`` these axes, and the axes that tell copies apart."""
+        varying = [threads.variables[tag] for tag in along]
+        fixed = set(threads.variables.values()) - set(varying)
+        apart = [t for t in threads.plural if t not in along and (t in several or t in others)]
+        copies = {tag: (threads.variables[tag], threads.extents[tag]) for tag in apart}
+        return Compaction(buffer, uses, body, fixed, varying), copies
+
+    together = [tag for tag in others if tag in THREAD_TAGS]
+    compaction, copies = layout([] if is_private else together)
+    in_block = [copy for tag, copy in copies.items() if tag in THREAD_TAGS]
     size = _bytes(buffer, compaction.shape, [] if is_private else in_block)
     is_asked = scope.startswith(("shared", "wmma"))
     most = _MOST_LOCAL_BYTES if is_private else _MOST_UNASKED_SHARED_BYTES
@@ -81,7 +85,10 @@ def _place(
             f"{buffer.name} would hold {shape} elements in {scope} memory, which needs a small, "
             "fixed size; split the loops that it spans, and compute it at an inner one"
         )
-    return compaction.apply(body, "global", [(var, nodes.at_least_zero(n)) for var, n in copies])
+    # Threads that keep to their own elements can share a copy.
+    compaction, copies = layout(together)
+    counts = [(var, nodes.at_least_zero(count)) for var, count in copies.values()]
+    return compaction.apply(body, "global", counts)
 
 
 def _bytes(buffer: Var, shape: list[Expr], copies: list[tuple[Var, Expr]]) -> int | None:

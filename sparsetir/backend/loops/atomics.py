@@ -7,12 +7,25 @@ from tvm import ir, tirx
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt, Var
 from sparsetir.analysis.accesses import is_atomic
+from sparsetir.backend.loops.function import LoopFunction
 from sparsetir.errors import ScheduleError
 from sparsetir.transform.reduction import Update, as_update
 
 
 def can_be_atomic(buffer: Var) -> bool:
     return nodes.itemsize(nodes.dtype_of(buffer)) in (4, 8)
+
+
+def depends_on_order(update: Update) -> bool:
+    return update.reducer in ("sum", "product") and "float" in nodes.dtype_of(update.buffer)
+
+
+def check_order(update: Update, function: LoopFunction) -> None:
+    if function.deterministic and depends_on_order(update):
+        raise ScheduleError(
+            f"{update.buffer.name} is updated atomically, in an order that changes from run to "
+            "run, but the build is deterministic; keep the loops that share its elements serial"
+        )
 
 
 def map_atomics(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:

@@ -12,6 +12,9 @@ from sparsetir._tvm.prover import Facts
 from sparsetir.analysis.accesses import Access
 from sparsetir.errors import ScheduleError
 
+# A larger bound on a symbolic length only reflects the range of its type.
+_MOST_BOUNDED = 2**16
+
 Terms = list[tuple[int, tuple[Expr, ...]]]
 
 
@@ -101,7 +104,7 @@ class Compaction:
             digits = _digits([(moving, facts) for (_, moving), facts in parts], with_gaps)
             # A tile of an intrinsic keeps its size, even where the buffer ends inside it.
             limit = None if with_gaps else nodes.as_int(size)
-            if digits is not None and (limit is None or digits.extent < limit):
+            if digits is not None and digits.extent < (_MOST_BOUNDED if limit is None else limit):
                 self.digits[dim], self.shape[dim] = digits, nodes.integer(digits.extent)
 
     def _parts(self, index: Expr) -> tuple[Terms, Terms]:

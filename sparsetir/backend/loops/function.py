@@ -34,6 +34,7 @@ class LoopFunction:
     disjoint: set[tuple[str, str]] = field(default_factory=set)
     stand_ins: dict[Var, Var] = field(default_factory=dict)
     limits: list[tuple[Expr, int, str]] = field(default_factory=list)
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
         self.guarantees = Guarantees(self.program)
