@@ -7,7 +7,7 @@ REQUIREMENTS := pyproject.toml setup.py constraints.txt
 # Git keeps no empty folder, and ruff refuses a missing one.
 CHECKED := $(wildcard sparsetir tests examples setup.py)
 
-.PHONY: test lint demo
+.PHONY: test lint demo gpu-check
 # Two installs at once would damage the environment.
 .NOTPARALLEL:
 
@@ -22,6 +22,12 @@ lint: .venv/.installed-test
 
 demo: .venv/.installed-demo
 	$(BIN)/sparsetir bench spmm
+
+# It installs nothing, so that it needs no network and keeps the machine's own torch.
+GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
+gpu-check:
+	$(GPU_PYTHON) -m tests.gpu_check $(if $(STAGES),--stages $(STAGES)) \
+		$(if $(BUDGET),--budget $(BUDGET)) $(if $(RESULTS),--results $(RESULTS))
 
 # pip comes last in a new environment, so one that was left half made is finished.
 $(BIN)/pip:

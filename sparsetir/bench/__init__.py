@@ -1,5 +1,5 @@
 """What `sparsetir bench` runs. Nothing here is a public API.
 
-An operator's benchmark is one module whose `cases` yields `Case` objects; checking, timing and
+An operator's benchmark is one module whose `cases` yields `Entry` objects; checking, timing and
 the table are shared.
 """

@@ -1,10 +1,10 @@
 """What an operator's benchmark hands to the runner."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from sparsetir.bench._check import Reference
+from sparsetir.bench._check import Reference, Several
 
 Call = Callable[[], Any]
 
@@ -32,16 +32,12 @@ class Setup:
 class Case:
     """One input at one size. Every call allocates and returns its own output."""
 
-    # The table's leading columns, by heading. The first names the input.
-    labels: dict[str, str | int]
-    reference: Reference
+    reference: Reference | Several
     ours: Call
     # Each peer's ways of doing the job, such as index types. The fastest one counts.
-    peers: dict[str, list[Call]]
+    peers: dict[str, list[Call]] = field(default_factory=dict)
     # Printed under the tables, such as why a peer is missing.
     notes: list[str] = field(default_factory=list)
-    # Cases with a title get a table and a mean of their own.
-    title: str = ""
     # For a job whose result is no array: what the reference checks in its place. Such a job
     # is timed whole, with the host's share, on a GPU too.
     proof: Call | None = None
@@ -49,6 +45,12 @@ class Case:
     format: str | None = None
     work: Work | None = None
     setup: Setup | None = None
+    # More columns, which are known only once the case is prepared.
+    labels: dict[str, str | int] = field(default_factory=dict)
+
+    def add_peers(self, peers: Mapping[str, Callable[[], list[Call]]]) -> None:
+        for name, prepare in peers.items():
+            self.add_peer(name, prepare)
 
     def add_peer(self, name: str, prepare: Callable[[], list[Call]]) -> None:
         """Adds those of a peer's ways that work here, or else a note that says why none does."""
@@ -66,3 +68,13 @@ class Case:
             self.peers[name] = working
         else:
             self.notes.append(f"{name} could not run here: {causes[0]}")
+
+
+class Entry(NamedTuple):
+    """A case that is yet to be prepared, so that a fault in doing so costs only its own row."""
+
+    # The table's leading columns, by heading. The first names the input.
+    labels: dict[str, str | int]
+    prepare: Callable[[], Case]
+    # Entries with a title get a table and a mean of their own.
+    title: str = ""

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparsetir.bench._device import Device
-from sparsetir.bench._edges import Edges
 from sparsetir.bench._matrices import named
+from sparsetir.bench._patterns import Edges
 from sparsetir.errors import InputError
 from sparsetir.io import load_points, voxelize
 

@@ -7,63 +7,65 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from sparsetir.bench._case import Call, Case
+from sparsetir.bench._case import Call, Case, Entry
 from sparsetir.bench._clouds import Cloud, benchmark_clouds
 from sparsetir.bench._device import Device
-from sparsetir.bench._edges import planned_torch, reference, work
+from sparsetir.bench._edges import reference, work
+from sparsetir.bench._patterns import Edges
+from sparsetir.bench._peers.planned import edge_peers
 from sparsetir.bench._setup import planned
 
 _WINDOW = (3, 3, 3)
 
 
-def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Case]:
-    clouds = benchmark_clouds(files, device)
+def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Entry]:
+    tables = {
+        "Submanifold 3x3x3 convolution, planned beforehand": _product_case,
+        "Its neighbour map, with all planning": _planning_case,
+    }
+    for cloud in benchmark_clouds(files, device):
+        edges = cloud.neighbours()
+        for feat in feats:
+            sizes = {"sites": edges.num_nodes, "pairs": len(edges.src), "feat": feat}
+            for title, case in tables.items():
+                prepare = partial(case, cloud, edges, feat, device)
+                yield Entry({"cloud": cloud.name, **sizes}, prepare, title)
+
+
+def _operands(edges: Edges, feat: int, device: Device) -> tuple[Any, Any, Any]:
+    """The features, the weights, and the weights tap by tap."""
+    x, weights = device.random((edges.num_nodes, feat), (feat, feat, *_WINDOW))
+    return x, weights, weights.reshape(feat, feat, -1).swapaxes(0, 2)
+
+
+def _product_case(cloud: Cloud, edges: Edges, feat: int, device: Device) -> Case:
+    x, weights, by_tap = _operands(edges, feat, device)
+    plan, setup = planned(partial(_plan, cloud, feat), [x, weights], device)
+    ours = partial(plan, x, weights)
+    case = Case(reference(edges, x, by_tap), ours, work=work(edges, feat, device), setup=setup)
+    if device.torch is not None:
+        case.add_peers(edge_peers(edges, x, by_tap, device))
+    if device.can_run("spconv"):
+        case.add_peer("spconv", partial(_spconv, cloud, x, weights, device))
+    return case
+
+
+def _planning_case(cloud: Cloud, edges: Edges, feat: int, device: Device) -> Case:
+    x, weights, by_tap = _operands(edges, feat, device)
+    plan = partial(_plan, cloud, feat, **device.plan_options)
+    case = Case(reference(edges, x, by_tap), plan, proof=partial(_plan_and_run, plan, x, weights))
+    if device.can_run("spconv"):
+        case.add_peer("spconv", partial(_spconv_map, cloud, device))
+    elif not device.is_simulated:
+        case.notes.append("Install spconv to compare with its neighbour map.")
+    return case
+
+
+def _plan(cloud: Cloud, feat: int, **options: Any) -> Any:
     # Imported late so that a bad file is reported without waiting for TVM.
     from sparsetir.ops import SparseConv
 
-    for cloud in clouds:
-        edges = cloud.neighbours()
-        sizes = {"sites": edges.num_nodes, "pairs": len(edges.src)}
-        for feat in feats:
-            x, weights = device.random((edges.num_nodes, feat), (feat, feat, *_WINDOW))
-            by_tap = weights.reshape(feat, feat, -1).swapaxes(0, 2)
-            labels: dict[str, str | int] = {"cloud": cloud.name, **sizes, "feat": feat}
-            expected = reference(edges, x, by_tap)
-            make = partial(_plan, SparseConv, cloud, feat)
-            plan, setup = planned(make, [x, weights], device)
-
-            case = Case(
-                labels,
-                expected,
-                ours=partial(plan, x, weights),
-                peers=planned_torch(edges, x, by_tap, device),
-                title="Submanifold 3x3x3 convolution, planned beforehand",
-                work=work(edges, feat, device),
-                setup=setup,
-            )
-            if device.can_run("spconv"):
-                case.add_peer("spconv", partial(_spconv, cloud, x, weights, device))
-            yield case
-
-            # Rebinding drops the plan above, which would otherwise lend its map to these.
-            plan = partial(make, **device.plan_options)
-            case = Case(
-                labels,
-                expected,
-                ours=plan,
-                peers={},
-                title="Its neighbour map, with all planning",
-                proof=partial(_plan_and_run, plan, x, weights),
-            )
-            if device.can_run("spconv"):
-                case.add_peer("spconv", partial(_spconv_map, cloud, device))
-            elif not device.is_simulated:
-                case.notes.append("Install spconv to compare with its neighbour map.")
-            yield case
-
-
-def _plan(operator: Any, cloud: Cloud, feat: int, **options: Any) -> Any:
-    plan = operator(cloud.coords, cloud.shape, feat, feat, _WINDOW, submanifold=True, **options)
+    plan = SparseConv(cloud.coords, cloud.shape, feat, feat, _WINDOW, submanifold=True, **options)
     # A plan leaves binding its indices to the first call, but that is planning too.
     _ = plan._without_bias
     return plan

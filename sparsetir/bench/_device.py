@@ -1,5 +1,6 @@
 """Where a benchmark runs: its memory, its number type, its threads and its clocks."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -27,11 +28,17 @@ class Device:
     description: str
     dtype: str = "float32"
     tune: bool = False
+    # Whether results are only checked.
+    is_untimed: bool = False
+    # compute-sanitizer finds reads of unwritten memory only if it is left so.
+    poisons: bool = True
 
     @classmethod
     def open(cls, target: str) -> Self:
         if target == "cuda-sim":
-            return cls(target, None, "simulated on the CPU, so checked and not timed")
+            return cls(
+                target, None, "simulated on the CPU, so checked and not timed", is_untimed=True
+            )
         torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
         if target == "cuda":
             if torch is None or not torch.cuda.is_available():
@@ -95,6 +102,13 @@ class Device:
         if self.torch is None:
             return np.ones(count, np.float32)
         return self.torch.ones(count, device=self._place)
+
+    def poisoning(self) -> contextlib.AbstractContextManager[Any]:
+        if self.torch is None or not self.poisons:
+            return contextlib.nullcontext()
+        from sparsetir.bench._poison import Poisoning
+
+        return Poisoning()
 
     def can_run(self, package: str) -> bool:
         """Whether an optional package of peers is installed, along with the torch it needs."""

@@ -5,7 +5,8 @@ import warnings
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+
+from sparsetir.bench._patterns import Matrix
 
 
 def library_of(array: Any) -> Any:
@@ -31,7 +32,7 @@ def beside(array: Any, like: Any) -> Any:
     return library_of(like).as_tensor(array, device=like.device)
 
 
-def product(matrix: scipy.sparse.csr_array, dense: Any) -> Any:
+def product(matrix: Matrix, dense: Any) -> Any:
     """`matrix @ dense`, for a float64 `dense`."""
     matrix = matrix.astype(np.float64)
     if isinstance(dense, np.ndarray):
@@ -44,5 +45,5 @@ def compressed(layout: str, tensors: list[Any], shape: tuple[int, int]) -> Any:
     """A torch matrix in the layout "csr" or "bsr", from its indptr, indices and values."""
     make = getattr(library_of(tensors[0]), f"sparse_{layout}_tensor")
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse (CSR|BSR) tensor support is in beta")
+        warnings.filterwarnings("ignore", "Sparse ((CSR|BSR) tensor support|invariant checks)")
         return make(*tensors, shape, check_invariants=True)

@@ -2,11 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
-# An exported folder holds this module, so it imports nothing of the package.
-Call = Callable[[], Any]
+from sparsetir.bench._case import Call
 
 _LEAST_FLUSH_BYTES = 512 << 20
 # A call that waits for the GPU cannot be hidden by a flush of any length.

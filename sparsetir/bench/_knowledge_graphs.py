@@ -6,8 +6,8 @@ from typing import BinaryIO
 import numpy as np
 
 from sparsetir.bench._device import Device
-from sparsetir.bench._edges import Edges
 from sparsetir.bench._matrices import named, power_law_graph
+from sparsetir.bench._patterns import Edges
 from sparsetir.io._arrays import ZIP_MAGIC, read_archive, take
 from sparsetir.io._fault import FileFault
 from sparsetir.io._files import head_of, read_file

@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from sparsetir.bench._device import Device
-from sparsetir.bench._exact import compressed
 from sparsetir.errors import InputError
 from sparsetir.io import load_matrix
 
@@ -38,16 +36,6 @@ def named(files: Sequence[str]) -> list[tuple[str, str]]:
         (name if names.count(name) == 1 else file, file)
         for name, file in zip(names, files, strict=True)
     ]
-
-
-def index_types(largest: int) -> list[type]:
-    """The types in which torch can be given indices. Which is faster varies."""
-    return [np.int32, np.int64] if largest < 2**31 else [np.int64]
-
-
-def torch_csr(matrix: scipy.sparse.csr_array, index_type: type, device: Device) -> Any:
-    indices = [device.put(array.astype(index_type)) for array in (matrix.indptr, matrix.indices)]
-    return compressed("csr", [*indices, device.operand(matrix.data)], matrix.shape)
 
 
 def csr_index_bytes(matrix: scipy.sparse.csr_array) -> int:

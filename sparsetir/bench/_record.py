@@ -12,7 +12,7 @@ from typing import Any
 from sparsetir import __version__
 from sparsetir.bench._device import Device
 from sparsetir.bench._machine import installed_version, processor, usable_cores
-from sparsetir.bench._results import Row
+from sparsetir.bench._results import Row, notes_of
 from sparsetir.errors import InputError
 
 # Raised when a key goes or changes its meaning.
@@ -43,9 +43,7 @@ def require_writable(outputs: Sequence[str], inputs: Sequence[str]) -> None:
                 os.remove(real)
 
 
-def save_record(
-    path: str, operator: str, device: Device, rows: Sequence[Row], notes: Sequence[str]
-) -> None:
+def save_record(path: str, operator: str, device: Device, rows: Sequence[Row]) -> None:
     versions = {"sparsetir": __version__, "python": platform.python_version()}
     versions |= {name: found for name in _PACKAGES.split() if (found := installed_version(name))}
     if device.is_gpu:
@@ -60,7 +58,7 @@ def save_record(
         "versions": versions,
         "limits": _fields(next((row.limits for row in rows if row.limits), None)),
         "cases": [_case(row) for row in rows],
-        "notes": notes,
+        "notes": notes_of(rows),
     }
     with writing(path), open(path, "w", encoding="utf-8") as file:
         print(json.dumps(record, indent=1), file=file)
@@ -82,7 +80,8 @@ def _case(row: Row) -> dict[str, Any]:
         "title": row.title,
         "labels": row.labels,
         "format": row.format,
-        "passed": row.mismatch is None,
+        "passed": row.status == "ok",
+        "status": row.status,
         "mismatch": row.mismatch,
         "seconds": row.seconds,
         "ratios": row.ratios,

@@ -1,6 +1,7 @@
 """What was measured in one case, and what follows from it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sparsetir.bench._case import Setup, Work
@@ -13,7 +14,10 @@ OURS = "sparsetir"
 class Row:
     title: str
     labels: dict[str, str | int]
-    mismatch: str | None
+    # "ok", "wrong", "failed" if there was no result, or "skipped" if it has not run.
+    status: str
+    # What went wrong.
+    mismatch: str | None = None
     format: str | None = None
     # By contender, ours first. Empty if the case was not timed.
     seconds: dict[str, float] = field(default_factory=dict)
@@ -21,12 +25,15 @@ class Row:
     work: Work | None = None
     limits: Limits | None = None
     setup: Setup | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def short_labels(self) -> dict[str, str | int]:
         """Enough to tell the row from the others of its table."""
         first = next(iter(self.labels))
-        return {key: label for key, label in self.labels.items() if key in (first, "feat")}
+        return {
+            key: label for key, label in self.labels.items() if key in (first, "feat", "variant")
+        }
 
     @property
     def has_peers(self) -> bool:
@@ -57,3 +64,7 @@ class Row:
         gain = self.seconds[OURS] * (self.speedup - 1)
         costs = self.setup.plan_seconds, self.setup.plan_seconds + self.setup.compile_seconds
         return [math.ceil(cost / gain) if gain > 0 else None for cost in costs]
+
+
+def notes_of(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(note for row in rows for note in row.notes))

@@ -1,21 +1,23 @@
 """Checks and times an operator's cases, and prints the outcome."""
 
 import functools
+import gc
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from sparsetir.bench._case import Case
+from sparsetir.bench._case import Case, Entry
 from sparsetir.bench._device import Device
 from sparsetir.bench._limits import Limits, measure_limits
 from sparsetir.bench._plot import require_plottable, save_plot
 from sparsetir.bench._record import require_writable, save_record
-from sparsetir.bench._results import OURS, Row
+from sparsetir.bench._results import OURS, Row, notes_of
 from sparsetir.bench._table import format_costs, format_times
 from sparsetir.bench._timing import median_seconds
 
-CaseSource = Callable[[Sequence[str], Sequence[int], Device], Iterable[Case]]
+CaseSource = Callable[[Sequence[str], Sequence[int], Device], Iterable[Entry]]
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Options:
     tune: bool = False
     json: str | None = None
     plot: str | None = None
+    check_only: bool = False
 
 
 def run_benchmark(
@@ -40,49 +43,65 @@ def run_benchmark(
         require_plottable(options.plot, target)
     require_writable([path for path in (options.json, options.plot) if path is not None], files)
     device = replace(Device.open(target), dtype=options.dtype, tune=options.tune)
-    rows, notes = _measure_all(cases(files, feats, device), device)
+    device = replace(device, is_untimed=device.is_untimed or options.check_only)
+    limits, rows, errors = functools.cache(lambda: measure_limits(device)), [], []
+    for entry in cases(files, feats, device):
+        _show_progress(f"running {_describe(entry.labels)}")
+        try:
+            rows.append(measure(entry, device, limits))
+        except Exception as error:  # torch may raise anything, and the other cases must still run.
+            rows.append(failure(entry, error))
+            errors.append(error)
+            traceback.clear_frames(error.__traceback__)
+        finally:
+            _show_progress("")
+        if options.json is not None and len(errors) < len(rows):
+            save_record(options.json, operator, device, rows)
+    # With nothing to show, the fault is likely the command's or the machine's.
+    if len(errors) == len(rows):
+        is_memory = isinstance(errors[0], getattr(device.torch, "OutOfMemoryError", ()))
+        raise MemoryError(str(errors[0])) if is_memory else errors[0]
 
     heading = f"{operator} in {device.dtype} on {target}; {device.description}"
-    tables = {row.title: [other for other in rows if other.title == row.title] for row in rows}
-    sections = [heading]
-    for title, table in tables.items():
-        sections += [title, format_times(table), format_costs(table)]
-    print(*filter(None, [*sections, "\n".join(notes)]), sep="\n\n", flush=True)
-    failures = [row for row in rows if row.mismatch]
-    for row in failures:
-        print(f"sparsetir: check failed: {_describe(row.labels)}: {row.mismatch}", file=sys.stderr)
-    if options.json is not None:
-        save_record(options.json, operator, device, rows, notes)
+    print_tables(heading, rows)
+    for row in rows:
+        print_fault(row)
     if options.plot is not None:
-        save_plot(options.plot, heading, tables)
-    return not failures
+        save_plot(options.plot, heading, _tables(rows))
+    return all(row.status == "ok" for row in rows)
 
 
-def _measure_all(cases: Iterable[Case], device: Device) -> tuple[list[Row], list[str]]:
-    limits = functools.cache(lambda: measure_limits(device))
-    rows, notes = [], []
-    try:
-        for case in cases:
-            _show_progress(f"running {_describe(case.labels)}")
-            rows.append(_measure(case, device, limits))
-            notes += case.notes
-            notes += [
-                f"{n} is timed, but its result fails the check." for n in rows[-1].wrong_peers
-            ]
-            _show_progress("")
-    except getattr(device.torch, "OutOfMemoryError", ()) as error:
-        raise MemoryError(str(error)) from None
-    finally:
-        _show_progress("")
-    if device.tune and any(row.setup for row in rows):
-        notes.append("The compile time includes tuning.")
-    return rows, list(dict.fromkeys(notes))
+def print_tables(heading: str, rows: Sequence[Row]) -> None:
+    sections = [heading]
+    for title, table in _tables(rows).items():
+        sections += [title, format_times(table), format_costs(table)]
+    print(*filter(None, [*sections, "\n".join(notes_of(rows))]), sep="\n\n", flush=True)
 
 
-def _measure(case: Case, device: Device, limits: Callable[[], Limits]) -> Row:
-    mismatch = case.reference.mismatch((case.proof or case.ours)())
-    row = Row(case.title, case.labels, mismatch, case.format)
-    if mismatch or device.is_simulated:
+def print_fault(row: Row) -> None:
+    if row.mismatch:
+        print(f"sparsetir: check failed: {_describe(row.labels)}: {row.mismatch}", file=sys.stderr)
+
+
+def _tables(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    return {row.title: [other for other in rows if other.title == row.title] for row in rows}
+
+
+def failure(entry: Entry, error: Exception) -> Row:
+    return Row(entry.title, entry.labels, "failed", f"{type(error).__name__}: {error}")
+
+
+def measure(entry: Entry, device: Device, limits: Callable[[], Limits]) -> Row:
+    """Checks a case, and times it if it is right."""
+    gc.collect()  # A plan left in a cycle would lend its structure to this one.
+    case = entry.prepare()
+    with device.poisoning():
+        result = (case.proof or case.ours)()
+    mismatch = case.reference.mismatch(result)
+    del result
+    status, labels = "wrong" if mismatch else "ok", entry.labels | case.labels
+    row = Row(entry.title, labels, status, mismatch, case.format, notes=tuple(case.notes))
+    if mismatch or device.is_untimed:
         return row
     contenders = {OURS: [case.ours], **case.peers}
     calls = list(chain(*contenders.values()))
@@ -91,10 +110,15 @@ def _measure(case: Case, device: Device, limits: Callable[[], Limits]) -> Row:
     else:
         times = median_seconds(calls, device.seconds)
     medians = dict(zip(calls, times, strict=True))
+    wrong_peers = _wrong_peers(case)
+    notes = [f"{name} is timed, but its result fails the check." for name in wrong_peers]
+    if device.tune and case.setup:
+        notes.append("The compile time includes tuning.")
     return replace(
         row,
         seconds={name: min(map(medians.__getitem__, ways)) for name, ways in contenders.items()},
-        wrong_peers=_wrong_peers(case),
+        wrong_peers=wrong_peers,
+        notes=(*row.notes, *notes),
         work=case.work,
         limits=limits() if case.work else None,
         setup=case.setup,

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sparsetir.bench._case import Case
+from sparsetir.bench._case import Entry
 from sparsetir.bench._device import Device
 from sparsetir.bench._training import training_cases
 
 
-def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Case]:
+def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Entry]:
     return training_cases(_layer, files, feats, device, shows_memory=False)
 
 

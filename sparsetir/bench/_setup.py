@@ -15,7 +15,7 @@ def planned(
     make: Callable[..., Any], operands: Sequence[Any], device: Device
 ) -> tuple[Any, Setup | None]:
     """`make(**options)` runs twice. The second finds its kernels built, so it only plans."""
-    if device.is_simulated:
+    if device.is_untimed:
         return make(**device.plan_options), None
     cached = set(os.listdir(cache_folder()))
     first = _timed(make, operands, device)[1]

@@ -10,7 +10,8 @@ from sparsetir.bench._results import OURS, Row
 def format_times(rows: Sequence[Row]) -> str:
     timed = [row for row in rows if row.seconds]
     compared = [row for row in timed if row.has_peers]
-    headings = [*rows[0].labels, "check", *dict.fromkeys(n for row in timed for n in row.seconds)]
+    labels = dict.fromkeys(heading for row in rows for heading in row.labels)
+    headings = [*labels, "check", *dict.fromkeys(n for row in timed for n in row.seconds)]
     if compared:
         headings.append("speedup")
     lines = _grid(headings, [_time_cells(row) for row in rows])
@@ -58,7 +59,7 @@ def _grid(headings: list[str], rows: Sequence[dict[str, str]]) -> list[str]:
 
 def _time_cells(row: Row) -> dict[str, str]:
     cells = {heading: _label(label) for heading, label in row.labels.items()}
-    cells["check"] = "FAILED" if row.mismatch else "ok"
+    cells["check"] = "FAILED" if row.mismatch else row.status
     for name, time in row.seconds.items():
         ratio = "" if name == OURS else f" ({_digits(row.ratios[name])}x)"
         cells[name] = _digits(time * 1e3) + ratio

@@ -4,16 +4,18 @@ import copy
 import importlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from sparsetir.bench._case import Call, Case
+from sparsetir.bench._case import Call, Case, Entry
 from sparsetir.bench._check import Reference
 from sparsetir.bench._device import Device
-from sparsetir.bench._matrices import benchmark_matrices, torch_csr
+from sparsetir.bench._matrices import benchmark_matrices
 from sparsetir.bench._memory import peak_bytes
+from sparsetir.bench._peers.products import torch_matrix
 from sparsetir.errors import InputError, ToolchainError
 
 # Takes the module that has the layers and the number of features, and gives one layer.
@@ -60,7 +62,7 @@ class _Trainer:
 
 def training_cases(
     layer: Layer, files: Sequence[str], feats: Sequence[int], device: Device, shows_memory: bool
-) -> Iterator[Case]:
+) -> Iterator[Entry]:
     if device.is_simulated:
         raise InputError("a training step runs on cpu or cuda, not on cuda-sim")
     if not device.can_run("torch_geometric"):
@@ -71,7 +73,9 @@ def training_cases(
             raise InputError(f"{name}: a graph's matrix must be square, not {matrix.shape}")
     for name, matrix in matrices:
         for feat in feats:
-            yield _case(name, matrix, layer, feat, device, shows_memory)
+            sizes = {"nodes": matrix.shape[0], "edges": matrix.nnz, "feat": feat}
+            prepare = partial(_case, name, matrix, layer, feat, device, shows_memory)
+            yield Entry({"graph": name, **sizes}, prepare)
 
 
 def _case(
@@ -94,11 +98,9 @@ def _case(
     edge_index, graphs = _graphs(matrix, device)
     ours = _Trainer(torch, model, x, edge_index, labels)
     case = Case(
-        labels={"graph": name, "nodes": nodes, "edges": matrix.nnz, "feat": feat},
         reference=_reference(_Trainer(torch, theirs, x.double(), edge_index, labels), device),
         ours=ours.step,
         proof=_Trainer(torch, model, x, edge_index, labels).proof,
-        peers={},
     )
     for form, graph in graphs.items():
         case.add_peer(form, _Trainer(torch, theirs, x, graph, labels).steps)
@@ -137,7 +139,7 @@ def _graphs(matrix: scipy.sparse.csr_array, device: Device) -> tuple[Any, dict[s
         "edge_index": by_source,
         "edge_index by target": by_target,
         "EdgeIndex": cached,
-        "CSR adj_t": torch_csr(matrix, np.int64, device),
+        "CSR adj_t": torch_matrix(matrix, np.int64, device),
     }
 
 

@@ -114,6 +114,7 @@ def _add_options(parser: argparse.ArgumentParser, benchmark: _Benchmark, is_spmm
             help="the matrix to use in place of files: a graph, 10%% of the 32x32 blocks, or the "
             "largest 10%% of a layer's weights (default: power-law)",
         )
+    parser.add_argument("--check-only", action="store_true", help="time nothing")
     parser.add_argument("--json", metavar="F", help="save the results, hardware and versions")
     parser.add_argument("--plot", metavar="F", help="save a chart as .png, .svg or .pdf")
 
@@ -129,7 +130,7 @@ def _bench(arguments: argparse.Namespace) -> int:
     if (arguments.export is None) == (arguments.operator is None):
         arguments.refuse("exactly one of these is required: OPERATOR, --export")
     if arguments.export is not None:
-        from sparsetir.bench._bundle.export import export
+        from sparsetir.bench._suite.export import export
 
         export(Path(arguments.export))
         return 0
@@ -144,7 +145,9 @@ def _bench(arguments: argparse.Namespace) -> int:
         cases = functools.partial(cases, format=arguments.format, generate=generate)
     defaults = _BENCHMARKS[arguments.operator].default_feats
     feats = arguments.feat or (defaults[:1] if arguments.target == "cuda-sim" else defaults)
-    options = Options(arguments.dtype, arguments.tune, arguments.json, arguments.plot)
+    options = Options(
+        arguments.dtype, arguments.tune, arguments.json, arguments.plot, arguments.check_only
+    )
     passed = run_benchmark(
         arguments.operator, cases, arguments.files, feats, arguments.target, options
     )

@@ -27,7 +27,7 @@ def no_clock_and_no_compiled_peer(monkeypatch):
         raise RuntimeError("no compiler")
 
     monkeypatch.setattr(Device, "seconds", seconds)
-    monkeypatch.setattr("sparsetir.bench._attention._flex", refuse)
+    monkeypatch.setattr("sparsetir.bench._peers.attention._flex", refuse)
 
 
 @pytest.fixture

@@ -8,12 +8,13 @@ import scipy.sparse
 import torch
 
 from sparsetir.bench import _gpu_clock, _limits
-from sparsetir.bench._case import Case, Setup, Work
+from sparsetir.bench._case import Case, Entry, Setup, Work
 from sparsetir.bench._check import Reference
 from sparsetir.bench._device import Device
 from sparsetir.bench._matrices import block_sparse, pruned_weights
+from sparsetir.bench._patterns import as_blocks
 from sparsetir.bench._runner import Options, run_benchmark
-from sparsetir.bench._spmm import _as_blocks, reference
+from sparsetir.bench._spmm import reference
 from sparsetir.cli import main
 
 
@@ -21,7 +22,8 @@ def case(name, ours, peer, work):
     calls = [lambda: np.float32([1]) for _ in range(2)]
     calls[0].cost, calls[1].cost = ours, peer
     right, setup = Reference(np.ones(1), np.zeros(1)), Setup(0.0105, 1.0, False)
-    return Case({"matrix": name}, right, calls[0], {"peer": calls[1:]}, work=work, setup=setup)
+    made = Case(right, calls[0], {"peer": calls[1:]}, work=work, setup=setup)
+    return Entry({"matrix": name}, lambda: made)
 
 
 def test_shares_and_payback_are_printed_and_saved(monkeypatch, capsys, tmp_path):
@@ -108,5 +110,9 @@ def test_16_bit_check_allows_one_rounding_and_no_lost_entry(dtype):
 def test_generated_weights_keep_a_tenth_and_only_blocks_count_as_blocks():
     blocks, pruned = block_sparse(1024), pruned_weights(1024)
     assert [x.nnz / 1024**2 for x in (blocks, pruned)] == pytest.approx([0.1, 0.1], abs=0.02)
-    assert _as_blocks(blocks).blocksize == (32, 32)
-    assert _as_blocks(pruned) is None
+    found = as_blocks(blocks)
+    assert found.data.shape[1:] == (32, 32)
+    assert (
+        scipy.sparse.bsr_array((found.data, found.indices, found.indptr), found.shape) != blocks
+    ).nnz == 0
+    assert as_blocks(pruned) is None

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+import torch
 
-from sparsetir.bench._case import Case
+from sparsetir.bench._case import Case, Entry
 from sparsetir.bench._check import Reference
 from sparsetir.bench._device import Device
 from sparsetir.bench._runner import run_benchmark
@@ -20,11 +21,16 @@ def contender(milliseconds, value=1):
     return call
 
 
+def entry(labels, case, title=""):
+    return Entry(labels, lambda: case, title)
+
+
 def run(target, **ours):
     reference = Reference(np.ones(1), np.zeros(1))
     peers = {"slow": [contender(1500)], "fast": [contender(9), contender(4)]}
     cases = [
-        Case({"matrix": name, "nnz": 1200}, reference, call, peers) for name, call in ours.items()
+        entry({"matrix": name, "nnz": 1200}, Case(reference, call, peers))
+        for name, call in ours.items()
     ]
     return run_benchmark("demo", lambda *arguments: cases, [], [], target)
 
@@ -49,6 +55,22 @@ def test_wrong_result_fails_and_earns_no_time(capsys):
     assert "check failed: matrix bad, nnz 1200: 1 of 1 values are wrong" in printed.err
 
 
+def test_a_case_that_raises_costs_only_its_row(capsys):
+    assert not run("cpu", first=contender(1), broken=lambda: 1 / 0, last=contender(1))
+    printed = capsys.readouterr()
+    assert [line.split()[2] for line in printed.out.splitlines()[3:6]] == ["ok", "FAILED", "ok"]
+    assert "matrix broken, nnz 1200: ZeroDivisionError" in printed.err
+
+
+def test_a_result_that_is_left_unwritten_fails(capsys):
+    def forgetful():
+        torch.ones(1)
+        return torch.empty(1)
+
+    assert not run("cpu", forgetful=forgetful)
+    assert "[0] is nan" in capsys.readouterr().err
+
+
 def test_simulator_prints_no_time(capsys):
     assert run("cuda-sim", first=contender(1))
     assert capsys.readouterr().out.splitlines()[2:] == [
@@ -62,10 +84,11 @@ def test_missing_and_wrong_peers_are_reported(capsys):
         raise RuntimeError("no compiler\nat all")
 
     reference = Reference(np.ones(1), np.zeros(1))
-    alone = Case({"matrix": "a"}, reference, contender(1), {}, title="Alone")
+    alone = Case(reference, contender(1))
     alone.add_peer("broken", lambda: [broken])
-    beside = Case({"matrix": "b"}, reference, contender(1), {"sloppy": [contender(2, value=3)]})
-    assert run_benchmark("demo", lambda *arguments: [alone, beside], [], [], "cpu")
+    beside = Case(reference, contender(1), {"sloppy": [contender(2, value=3)]})
+    entries = [entry({"matrix": "a"}, alone, "Alone"), entry({"matrix": "b"}, beside)]
+    assert run_benchmark("demo", lambda *arguments: entries, [], [], "cpu")
     sections = capsys.readouterr().out.split("\n\n")
     assert sections[1:3] == ["Alone", "matrix  check  sparsetir\na          ok       1.00"]
     assert sections[4].split()[-3:] == ["2.00", "(2.00x)", "2.00x"]

@@ -29,7 +29,7 @@ def table(output):
 def test_every_peer_computes_the_product_from_the_same_memory():
     device = Device.open("cpu")
     dense = device.put(np.ones((3, 5), np.float32))
-    case = Case({}, reference(MATRIX, dense), list, {})
+    case = Case(reference(MATRIX, dense), list)
     add_peers(case, MATRIX, None, dense, device)
     calls = case.peers
     assert list(calls) == ["scipy", "torch.sparse", "embedding_bag", "dense"]
@@ -76,7 +76,7 @@ def test_wrong_result_gives_status_1(file, capsys, monkeypatch):
 def test_gpu(file, capsys):
     assert main(["bench", "spmm", file, "--feat", "32", "--target", "cuda"]) == 0
     [row] = table(capsys.readouterr().out)
-    assert list(row)[5:] == ["sparsetir", "cuSPARSE", "dense", "speedup"]
+    assert list(row)[5:] == ["sparsetir", "cuSPARSE", "embedding_bag", "dense", "speedup"]
 
 
 def test_missing_gpu_suggests_the_simulator(capsys, monkeypatch):

@@ -7,6 +7,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.random import RandomState
 
+from sparsetir.bench._patterns import Compressed
+
 Structure = dict[str, np.ndarray]
 
 
@@ -14,6 +16,12 @@ Structure = dict[str, np.ndarray]
 def generate(name: str, is_large: bool) -> Structure:
     make, small, large = _KINDS[name]
     return make(RandomState(0), *(large if is_large else small))
+
+
+def matrix_of(given: Structure) -> Compressed:
+    size = int(given["size"])
+    indptr = np.searchsorted(given["rows"], np.arange(size + 1)).astype(np.int32)
+    return Compressed(given["values"], given["cols"].astype(np.int32), indptr, (size, size))
 
 
 def checksum(structure: Structure) -> int:
@@ -77,7 +85,7 @@ def _sequences(rng: RandomState, count: int, longest: int) -> Structure:
     return {"indptr": np.r_[0, rng.randint(longest, size=count), 0, longest].cumsum()}
 
 
-# The generator, and its sizes for a small and for a large case.
+# The generator, and its sizes for a small and for a large job.
 _KINDS: dict[str, tuple[Callable[..., Structure], tuple[int, ...], tuple[int, ...]]] = {
     "graph": (_graph, (131, 300), (131_072, 2_000_000)),
     # A backward pass stores several more copies of its structure.

@@ -1,4 +1,4 @@
-"""Each operator in plain torch: in float64 the reference, and otherwise a peer."""
+"""Each operator in plain torch, which in float64 gives the right results and gradients."""
 
 import itertools
 from collections.abc import Callable
@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from sparsetir.bench._bundle.structures import Structure
+from sparsetir.bench._suite.structures import Structure
 
 # Takes the call's inputs, and gives its result or a tuple of results.
 Formula = Callable[..., Any]
 Settings = dict[str, Any]
 
 
-def formula_of(operator: str, given: Structure, settings: Settings, device: str) -> Formula:
+def formula_of(operator: str, given: Structure, settings: Settings, device: Any) -> Formula:
     if operator in ("conv", "pool"):
-        count, pairs = _pairs(given, settings)
+        count, pairs = pairs_of(given, settings)
         taps = [[torch.tensor(side, device=device) for side in pair] for pair in pairs]
         return (_conv if operator == "conv" else _pool)(count, taps, settings)
     tensors = {name: torch.tensor(array, device=device) for name, array in given.items()}
@@ -37,8 +37,7 @@ def _joined(terms: Any, rows: Any, count: int, reduce: str = "sum") -> Any:
     zeros, along = terms.new_zeros(count, *terms.shape[1:]), (-1, *[1] * (terms.ndim - 1))
     if reduce == "sum":
         return zeros.index_add(0, rows, terms)
-    # bincount would wait for the GPU, and so slow torch's side.
-    lengths = rows.new_zeros(count).index_add(0, rows, torch.ones_like(rows)).view(along)
+    lengths = rows.bincount(minlength=count).view(along)
     if reduce != "max":
         return zeros.index_add(0, rows, terms) / lengths.clamp(min=1)
     peaks = (zeros - torch.inf).scatter_reduce(0, rows.view(along).expand_as(terms), terms, "amax")
@@ -120,7 +119,7 @@ def _rope(given: Settings, settings: Settings) -> Formula:
     return rope
 
 
-def _pairs(given: Structure, settings: Settings) -> tuple[int, list[tuple[Any, Any]]]:
+def pairs_of(given: Structure, settings: Settings) -> tuple[int, list[tuple[Any, Any]]]:
     """How many outputs there are, and each tap's inputs and outputs.
 
     The window is either submanifold, or as wide as its stride and unpadded.

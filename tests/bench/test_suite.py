@@ -1,4 +1,4 @@
-"""The folder of `sparsetir bench --export`, run where only NumPy and torch can be imported."""
+"""The suite, planned on the spot and from a folder where only NumPy and torch can be imported."""
 
 import json
 import os
@@ -6,46 +6,49 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 
 from sparsetir._toolchain.compilers import find_cuda_tool
-from sparsetir.bench._bundle import ARCHIVE, FFI, structures
-from sparsetir.bench._bundle.cases import Case, all_cases
-from sparsetir.bench._bundle.export import export
-from sparsetir.bench._bundle.packing import Packer, Unpacker
-from sparsetir.bench._bundle.worker import _serve
+from sparsetir.backend.cuda.executors import compiling_on_first_call
+from sparsetir.bench._device import Device
+from sparsetir.bench._suite import ARCHIVE, structures
+from sparsetir.bench._suite.export import export
+from sparsetir.bench._suite.jobs import Job, all_jobs
+from sparsetir.bench._suite.packing import Packer, Unpacker
+from sparsetir.bench._suite.plans import planned
+from sparsetir.bench._suite.trial import Trials, _peers, _shared_part
 from sparsetir.cli import main
-from sparsetir.errors import ToolchainError
 from sparsetir.runtime import archive
 from sparsetir.runtime.signature import Signature
 
-pytest.importorskip("torch")
-
-SPMM = Case("spmm", "graph", "bfloat16", {"feat": 8}, ({"format": "csr"},))
-SOFTMAX = Case("softmax", "graph", "float32", {"heads": 2}, backward=True)
+SPMM = Job("spmm", "graph", "bfloat16", {"feat": 8}, ({"format": "csr"},))
+SOFTMAX = Job("softmax", "graph", "float32", {"heads": 2}, backward=True)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("bundle")
+    path = tmp_path_factory.mktemp("suite")
     export(path, [SPMM, SOFTMAX])
     return path
 
 
-def run(folder, place, *options):
+def run(folder, place, *options, where=("--simulate",)):
+    return python(place, folder / "run.py", *where, "--workers", "1", *options)
+
+
+def python(place, *arguments):
     for name in ("tvm", "tvm_ffi", "scipy", "ml_dtypes"):
         (place / f"{name}.py").write_text("raise ImportError('not installed')")
-    command = [sys.executable, folder / "run.py", "--simulate", *options]
-    environment = {**os.environ, "PYTHONPATH": str(place)}
+    command, environment = [sys.executable, *arguments], {**os.environ, "PYTHONPATH": str(place)}
     return subprocess.run(command, cwd=place, env=environment, capture_output=True, text=True)
 
 
 def saved(place):
     results = json.loads((place / "results.json").read_text())
-    return results, [each["status"] for case in results["cases"] for each in case["variants"]]
+    return results, [case["status"] for case in results["cases"]]
 
 
 def members_of(folder):
@@ -58,44 +61,60 @@ def test_the_command_passes_in_the_simulator(folder, tmp_path):
     done = run(folder, tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     results, statuses = saved(tmp_path)
-    assert (results["version"], results["is_complete"], statuses) == (1, True, ["ok", "ok"])
-    assert (folder / FFI / "LICENSE").is_file()
+    assert (results["format"], statuses) == ("sparsetir-bench", ["ok", "ok"])
+    assert list(folder.glob("apache_tvm_ffi-*/licenses/LICENSE"))
 
 
 def test_a_wrong_result_or_a_crash_does_not_end_the_run(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     manifest, members = members_of(folder)
-    (right,) = manifest["cases"][1]["variants"]
+    (right,) = manifest["jobs"][1]["variants"]
     recording = right["recording"]
     unwritten = right | {"recording": recording | {"steps": recording["steps"][:1]}}
     source = recording["steps"][0]["kernel"]["source"]
     members["crash.txt"] = members[source] + b"\nstatic int crash = (__builtin_trap(), 0);\n"
     crashing = json.loads(json.dumps(right).replace(source, "crash.txt"))
-    manifest["cases"][1]["variants"] = [unwritten, crashing, right]
+    manifest["jobs"][1]["variants"] = [unwritten, crashing, right]
+    manifest["jobs"][1]["job"]["variants"] *= 3
     with zipfile.ZipFile(copy / ARCHIVE, "w") as stored:
         for name, data in {**members, "manifest.json": json.dumps(manifest)}.items():
             stored.writestr(name, data)
     done = run(copy, tmp_path, "--only", "softmax")
     assert (done.returncode, saved(tmp_path)[1]) == (1, ["wrong", "failed", "ok"]), done.stderr
-    assert "of result 1 are wrong" in done.stdout
+    assert "result 1: " in done.stderr
 
 
-def test_a_peer_that_breaks_the_gpu_asks_for_a_new_process(folder, monkeypatch):
-    peers = {"cuSPARSE": Mock(side_effect=RuntimeError("an illegal memory access"))}
-    monkeypatch.setattr("sparsetir.bench._bundle.job.Job.peers", lambda self: peers)
-    monkeypatch.setattr("sparsetir.bench._bundle.trials.Trials.is_usable", lambda self: False)
-    entry = members_of(folder)[0]["cases"][0]
-    pipe = Mock(recv=Mock(side_effect=[("peer", (entry,)), EOFError]))
-    _serve(pipe, folder, True)
-    (answer,) = pipe.send.call_args.args
-    assert (answer["status"], answer.get("is_usable")) == ("failed", False)
-    assert "an illegal memory access" in answer["error"]
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_command_passes_on_a_gpu(folder, tmp_path):
+    done = run(folder, tmp_path, where=())
+    assert (done.returncode, saved(tmp_path)[1]) == (0, ["ok", "ok"]), done.stderr
+
+
+@pytest.mark.parametrize(
+    "name", ["sddmm-graph-float32-small", "gat-subgraph-weights-float32-backward-small"]
+)
+def test_a_job_is_planned_on_the_spot(name, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", int)
+    (job,) = (job for job in all_jobs() if job.name == name)
+    row = Trials(None, "cuda-sim", True).run(job, len(job.choices) - 1)
+    assert (row.status, row.mismatch) == ("ok", None)
+    assert "candidate" not in row.labels["variant"]
+
+
+@pytest.mark.parametrize("operator", ["spmm", "sddmm", "attention", "rgcn", "conv"])
+def test_a_peer_does_the_job_of_the_formula(operator):
+    job = next(job for job in all_jobs() if job.operator == operator)
+    with compiling_on_first_call():
+        slots = planned(job, {}, "cuda-sim").slots
+    device = Device("cpu", torch, "")
+    operands, case = _shared_part(job, slots, device)
+    first_peer, *_ = _peers(job, operands, device).values()
+    assert {case.reference.mismatch(call()) for call in first_peer()} == {None}
 
 
 def test_a_spent_budget_still_saves_the_results(folder, tmp_path):
     assert run(folder, tmp_path, "--budget", "0").returncode == 3
-    results, statuses = saved(tmp_path)
-    assert (results["is_complete"], statuses) == (False, ["skipped", "skipped"])
+    assert saved(tmp_path)[1] == ["skipped", "skipped"]
 
 
 def test_an_unknown_name_is_refused(folder, tmp_path):
@@ -104,26 +123,21 @@ def test_an_unknown_name_is_refused(folder, tmp_path):
     assert SPMM.name in done.stderr
 
 
-def test_nvcc_builds_a_library_that_ctypes_can_call(folder):
-    try:
-        find_cuda_tool("nvcc")
-    except ToolchainError:
-        pytest.skip("needs nvcc")
+def test_the_folder_builds_and_loads_a_kernel_with_its_own_tvm_ffi(folder, tmp_path):
+    find_cuda_tool("nvcc")
     manifest, members = members_of(folder)
-    kernel = manifest["cases"][1]["variants"][0]["recording"]["steps"][0]["kernel"]
+    kernel = manifest["jobs"][1]["variants"][0]["recording"]["steps"][0]["kernel"]
     count = len(Signature.from_json(json.dumps(kernel["signature"])).slots)
-    # With no rows, nothing is launched. This process has another copy of tvm_ffi loaded.
+    # With no rows, nothing is launched.
     script = f"""
-import pathlib, sys
-from sparsetir.bench._bundle.executors import OnGpu
-executor = OnGpu(sys.stdin.read(), "sm_90", pathlib.Path("{FFI}").resolve())
-executor.set_stream(0, 0)
+import sys
+sys.path.insert(0, {str(folder)!r})
+from sparsetir.backend.cuda.executors import GpuExecutor
+executor = GpuExecutor({members[kernel["source"]].decode()!r}, "sm_90")
 executor.run([0] * {count})
 executor.run([0, 0.5] + [0] * {count - 2})
 """
-    command, source = [sys.executable, "-c", script], members[kernel["source"]]
-    done = subprocess.run(command, cwd=folder, input=source, capture_output=True)
-    assert b"the kernel failed: Mismatched type on argument #1" in done.stderr
+    assert "Mismatched type on argument #1" in python(tmp_path, "-c", script).stderr
 
 
 @pytest.mark.parametrize(
@@ -143,7 +157,7 @@ def test_packing_keeps_an_array(tmp_path, array):
 
 
 def test_cases_have_names_of_their_own_and_small_graphs_have_a_hub_and_empty_rows():
-    names = [case.name for case in all_cases()]
+    names = [case.name for case in all_jobs()]
     assert len(set(names)) == len(names)
     lengths = np.bincount(structures.generate("graph", False)["rows"])
     assert lengths.min() == 0 and lengths.max() > 64
