@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypedDict, Unpack
 
+import numpy as np
 from tvm import IRModule
 from tvm.tirx import PrimFunc
 
@@ -57,9 +58,18 @@ def _scheduled(recipe: Recipe, settings: tuple[Any, ...]) -> PrimFunc:
     return recipe(*settings)
 
 
+class _Copying(Kernel):
+    """A plan never edits what it binds, so no call on a GPU need look for edits."""
+
+    def bind(self, /, **given: Any) -> Kernel:  # type: ignore[override]
+        held = {name: arrays.frozen(x) for name, x in given.items() if isinstance(x, np.ndarray)}
+        return super().bind(**given | held)
+
+
 @functools.lru_cache(maxsize=256)
 def _built(recipe: Recipe, settings: tuple[Any, ...], target: str, arch: str | None) -> Kernel:
-    return build(_scheduled(recipe, settings), target, arch)
+    kernel = build(_scheduled(recipe, settings), target, arch)
+    return _Copying(kernel.signature, kernel.executor)
 
 
 def built(recipe: Recipe, settings: tuple[Any, ...], target: str, arch: str | None) -> Kernel:
@@ -171,7 +181,7 @@ class Plan(metaclass=_Tuning):
     @functools.cached_property
     def workspace_size(self) -> int:
         """The most bytes that a call needs besides its arguments and its result."""
-        return self._workspace_size(lambda role: self._kernel(role)._on_paper())
+        return self._workspace_size(self._kernel)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes one file for ``sparsetir.runtime.load``, with the kernels and the structure."""
@@ -212,7 +222,7 @@ class Plan(metaclass=_Tuning):
 
     @abc.abstractmethod
     def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
-        """``kernel`` gives a role's kernel, which can be bound with no GPU."""
+        """``kernel`` gives a role's kernel."""
 
     def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
         """The shape and dtype of each array that ``_forward`` gives. torch.compile traces this."""

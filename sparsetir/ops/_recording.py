@@ -27,7 +27,7 @@ _TAPE: contextvars.ContextVar[_Tape | None] = contextvars.ContextVar("tape", def
 
 
 class _Recorder(Kernel):
-    """Binds on the host. A call that is part of planning runs, and any other goes on the tape."""
+    """A call that is part of planning runs, and any other goes on the tape."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         tape = _TAPE.get()
@@ -48,7 +48,7 @@ def watched(kernel: Kernel) -> Kernel:
     if _TAPE.get() is None or isinstance(kernel, _Recorder):
         return kernel
     constants, scalars = kernel._constants()
-    return _Recorder(kernel.signature, kernel._on_paper().executor).bind(**constants, **scalars)
+    return _Recorder(kernel.signature, kernel.executor).bind(**constants, **scalars)
 
 
 def record(run: Callable[..., Sequence[Any]], inputs: Sequence[Slot]) -> Recording:

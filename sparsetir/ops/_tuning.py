@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsetir import tune
 from sparsetir.ops._recording import example_of
-from sparsetir.runtime.views import view_of
+from sparsetir.runtime.views import NumpyView
 
 if TYPE_CHECKING:
     from sparsetir.ops._plan import Plan
@@ -32,7 +32,7 @@ def tuned(plan: "Plan", budget: float) -> "Plan":
         for slot in plan._slots()[: len(plan._inputs) - plan._optional_inputs]:
             array = example_of(slot)
             array[...] = rng.random(array.shape, np.float32) - 0.5
-            made.append(view_of(array, "").upload("cuda").array if plan.target == "cuda" else array)
+            made.append(NumpyView(array).upload("cuda").array if plan.target == "cuda" else array)
         return made
 
     def prepare(config: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """The GPU's memory and streams, which are torch's."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -28,18 +29,37 @@ def current_device() -> str:
     return f"cuda:{require_torch().cuda.current_device()}"
 
 
+def stream_finder(device: str) -> Callable[[], int]:
+    """Gives the handle of the device's current stream."""
+    return functools.partial(require_torch()._C._cuda_getCurrentRawStream, _index_of(device))
+
+
+def in_use(tensor: Any) -> Any:
+    """For a tensor that is kept between calls, and which the current stream is about to read.
+
+    Once it is freed, torch would otherwise wait only for the stream on which it was made.
+    """
+    if tensor.is_cuda:
+        tensor.record_stream(require_torch().cuda.current_stream(tensor.device))
+    return tensor
+
+
+def _index_of(device: str) -> int:
+    return int(device.partition(":")[2])
+
+
 def on_current_stream(launch: Callable[[Any], Any], device: str) -> Callable[[Any], Any]:
     """``launch``, run with ``device`` current and with tvm_ffi following torch's stream on it."""
     from tvm_ffi.core import _env_set_current_stream as swap_stream
 
-    torch, index = require_torch(), int(device.partition(":")[2])
+    torch, index = require_torch(), _index_of(device)
     # The public forms make Python objects, which take longer than a small kernel runs.
-    current_stream = torch._C._cuda_getCurrentRawStream
+    current_stream = stream_finder(device)
     swap_device, restore_device = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
 
     def launch_there(args: Any) -> Any:
         earlier_device = swap_device(index)
-        earlier_stream = swap_stream(DLPACK_DEVICES[0], index, current_stream(index))
+        earlier_stream = swap_stream(DLPACK_DEVICES[0], index, current_stream())
         try:
             return launch(args)
         finally:

@@ -14,6 +14,7 @@ from sparsetir.runtime import (
     shortcut,
     sizes,
     structure,
+    uploads,
     workspace,
 )
 from sparsetir.runtime.arguments import Arguments
@@ -48,6 +49,7 @@ class Kernel:
         # torch can move a tensor's memory, so each call looks at a bound one again.
         self._tensors = {n: v.array for n, v in bound.shared.items() if arrays.is_tensor(v.array)}
         self._tensor_values = tuple(self._tensors.values())
+        self._mirrors = {name: uploads.Mirror(view.array) for name, view in bound.shared.items()}
         # The checks that private arrays have passed, each with the sizes that it was made for.
         self._passed = passed
         self._shortcuts: dict[tuple[Any, ...], tuple[Shortcut, ...]] = {}
@@ -62,9 +64,8 @@ class Kernel:
     def bind(self, /, *args: Any, **kwargs: Any) -> "Kernel":
         """A kernel with these arguments fixed, which checks their structure only once.
 
-        It keeps its own copy of index arrays, and of host arrays that it uploads to a GPU. It
-        refers to all others, and so sees later edits to them. Its positional arguments are the
-        parameters that remain.
+        It keeps its own copy of index arrays. It refers to all others, and so sees later edits to
+        them on every target. Its positional arguments are the parameters that remain.
         """
         signature = self.signature
         params = arguments.name_arguments(signature, self._bound, args, list(kwargs))
@@ -94,12 +95,6 @@ class Kernel:
         if missing := [name for name in needed if name not in values]:
             raise InputError(f"the workspace depends on {', '.join(missing)}; bind those first")
         return sum(map(workspace.padded, workspace_needs(self.signature, values)))
-
-    def _on_paper(self) -> "Kernel":
-        """An unbound twin that binds on the host, to be asked for sizes and never called."""
-        executor = copy.copy(self.executor)
-        executor.device = "cpu"
-        return Kernel(self.signature, executor)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes one file for ``sparsetir.runtime.load``, with a copy of all that is bound."""
@@ -136,7 +131,10 @@ class Kernel:
         params = arguments.name_arguments(signature, self._bound, args, list(kwargs))
         given = arguments.extend(signature, self._bound, params, passed_values)
         arguments.require_arrays(signature, given)
-        device = placement.device_of(signature, given.views, self.executor.device)
+        bound = {name: given.views[name] for name in self._bound.views}
+        uploaded = placement.uploaded(signature, bound, self.executor.device)
+        placed = {name: view for name, view in given.views.items() if name not in uploaded}
+        device = placement.device_of(signature, placed, self.executor.device)
         values = arguments.sizes_of(signature, given)
         arguments.require_scalars(signature, values)
         overlap.check_outputs(signature, given.shared)
@@ -144,12 +142,12 @@ class Kernel:
         copies = {
             name: view.copy(alignment)
             for name, view in given.shared.items()
-            if not view.is_ready(alignment := signature.buffers[name].alignment)
+            if name in placed and not view.is_ready(alignment := signature.buffers[name].alignment)
         }
         views = given.views | copies
         self._check_contents(views, values)
         words = [views[n].address if n in views else values.get(n, 0) for n in signature.slots]
-        launch = self._launcher(values, device, profiling)
+        launch = self._launcher(values, device, uploaded, profiling)
         result = launch(words.copy())
         _finish_outputs(signature, given.shared, copies)
 
@@ -170,10 +168,17 @@ class Kernel:
             list(self._bound.scalars),
         )
 
-    def _launcher(self, values: Mapping[str, Number], device: str, profiling: bool) -> Launch:
+    def _launcher(
+        self, values: Mapping[str, Number], device: str, uploaded: set[str], profiling: bool
+    ) -> Launch:
         run = self.executor.profile if profiling else self.executor.run
         with_regions = profiling or self.executor.wants_regions
         launch = launcher(self.signature, values, device, run, with_regions)
+        if uploaded:
+            slots = self.signature.slots
+            constants = {slots[name]: view for name, view in self._bound.private.items()}
+            mirrors = {slots[name]: m for name, m in self._mirrors.items() if name in uploaded}
+            launch = uploads.with_uploads(launch, constants, mirrors, device)
         return launch if device == "cpu" else self.executor.on_device(launch, device)
 
     def _check_contents(self, views: Mapping[str, View], values: Mapping[str, Number]) -> None:

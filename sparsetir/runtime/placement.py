@@ -4,7 +4,7 @@ from sparsetir.errors import InputError
 from sparsetir.runtime import arrays, cuda
 from sparsetir.runtime.arguments import Arguments
 from sparsetir.runtime.signature import Signature
-from sparsetir.runtime.views import View
+from sparsetir.runtime.views import NumpyView, View
 
 
 def device_of(signature: Signature, views: dict[str, View], kind: str) -> str:
@@ -14,7 +14,7 @@ def device_of(signature: Signature, views: dict[str, View], kind: str) -> str:
         label = signature.buffers[name].label
         if view.device.partition(":")[0] != kind:
             can_upload = view.device == "cpu" and not signature.buffers[name].written
-            hint = "; move it there, or pass it to bind(), which uploads it once" * can_upload
+            hint = "; move it there, or pass it to bind(), which uploads it" * can_upload
             raise InputError(f"{label} is on the device {view.device}, but expected {kind}{hint}")
         first = first or name
         if view.device != views[first].device:
@@ -27,23 +27,27 @@ def device_of(signature: Signature, views: dict[str, View], kind: str) -> str:
     return "cpu" if kind == "cpu" else cuda.current_device()
 
 
-def keep(signature: Signature, given: Arguments, kind: str) -> Arguments:
-    """``given``, with private copies of the structure and of host arrays that a GPU needs."""
-    uploads = {
+def uploaded(signature: Signature, views: dict[str, View], kind: str) -> set[str]:
+    """Those of the bound ``views`` that a call has to bring to its GPU."""
+    return {
         name
-        for name, view in given.shared.items()
+        for name, view in views.items()
         if kind == "cuda" and view.device == "cpu" and not signature.buffers[name].written
     }
-    placed = {name: view for name, view in given.views.items() if name not in uploads}
-    device = device_of(signature, placed, kind) if given.views else kind
+
+
+def keep(signature: Signature, given: Arguments, kind: str) -> Arguments:
+    """``given``, with private copies of the structure. Being on the host, they suit any GPU."""
+    free = uploaded(signature, given.views, kind)
+    if placed := {name: view for name, view in given.views.items() if name not in free}:
+        device_of(signature, placed, kind)
     private, shared = dict(given.private), {}
     for name, view in given.shared.items():
-        alignment = signature.buffers[name].alignment
-        if name in uploads:
-            view = view.upload(device)
-        elif name not in signature.structure:
+        is_frozen = arrays.frozen_storage(view.array) is not None
+        if not is_frozen and name not in signature.structure:
             shared[name] = view
             continue
-        is_ours = name in uploads or arrays.frozen_storage(view.array) is not None
-        private[name] = view if is_ours and view.is_ready(alignment) else view.copy(alignment)
+        own = NumpyView(arrays.frozen(view.on_host().reshape(view.shape)))
+        alignment = signature.buffers[name].alignment
+        private[name] = own if own.is_ready(alignment) else own.copy(alignment)
     return Arguments(given.scalars, private, shared, given.extents)

@@ -42,10 +42,6 @@ class View(abc.ABC):
         """A contiguous, aligned copy on the same device."""
 
     @abc.abstractmethod
-    def upload(self, device: str) -> "View":
-        """A copy of this host array on a GPU."""
-
-    @abc.abstractmethod
     def assign(self, source: "View") -> None:
         """Takes the values of one of its own copies."""
 
@@ -70,6 +66,7 @@ class NumpyView(View):
         return NumpyView(copy)
 
     def upload(self, device: str) -> View:
+        """A copy on a GPU. A frozen array has only one on each."""
         storage = arrays.frozen_storage(self.array)
         uploads = {} if storage is None else storage.uploads
         key = (device, self.address, self.shape, self.strides, self.dtype)
@@ -100,9 +97,6 @@ class TorchView(View):
         start = -storage.data_ptr() % alignment
         copy = storage[start : start + self.nbytes].view(self.array.dtype).view(self.shape)
         return TorchView(copy.copy_(self.array.detach()))
-
-    def upload(self, device: str) -> View:
-        return TorchView(self.array.detach().contiguous().to(device))
 
     def assign(self, source: View) -> None:
         # Only in this mode may a tensor that was made in it be written.

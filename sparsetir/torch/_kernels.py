@@ -15,6 +15,7 @@ from sparsetir.ir.program import decode
 from sparsetir.ir.signature import signature_of
 from sparsetir.runtime import Kernel, scalars, shapes, sizes
 from sparsetir.runtime.arguments import require_scalars
+from sparsetir.runtime.arrays import frozen
 from sparsetir.runtime.signature import Buffer, Scalar
 from sparsetir.torch._library import Numbers, Operator, registered
 from sparsetir.torch._tensors import target_of
@@ -25,18 +26,19 @@ class Fixed:
     """The arrays that ``bind`` was given, and the kernels that have taken them."""
 
     def __init__(self, arrays: Mapping[str, Any], known: Mapping[str, Any]) -> None:
-        self.arrays, self.known = dict(arrays), dict(known)
-        self._kernels: dict[tuple[Kernel, Any], Kernel] = {}
+        # Those from a pickle are no longer frozen.
+        self.arrays, self.known = {name: frozen(x) for name, x in arrays.items()}, dict(known)
+        self._kernels: dict[Kernel, Kernel] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fixed, (self.arrays, self.known)
 
-    def bound(self, kernel: Kernel, device: torch.device) -> Kernel:
+    def bound(self, kernel: Kernel) -> Kernel:
         if not self.arrays:
             return kernel
-        if (kernel, device) not in self._kernels:
-            self._kernels[kernel, device] = kernel.bind(**self.arrays, **self.known)
-        return self._kernels[kernel, device]
+        if kernel not in self._kernels:
+            self._kernels[kernel] = kernel.bind(**self.arrays, **self.known)
+        return self._kernels[kernel]
 
 
 class KernelOperator(Operator):
@@ -99,7 +101,7 @@ class KernelOperator(Operator):
             if func is None:
                 func = self._derived(wrt) if wrt else self.func
             self._built[key] = build(func, key[1])
-        return holder_of(ticket).bound(self._built[key], like.device)
+        return holder_of(ticket).bound(self._built[key])
 
     def _named(
         self, tensors: Sequence[Tensor], numbers: Numbers

@@ -4,7 +4,6 @@ Neither a tensor's address nor its version counter would do: both stay as they a
 edited through ``.data`` or ``.numpy()``. So a lookup compares it with a kept copy.
 """
 
-import ctypes
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -14,13 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsetir.runtime.arrays import same_memory
+
 Made = TypeVar("Made")
 
 # A plan holds about this many copies of its structure: sorted, transposed, and their orders.
 _COPIES_IN_A_PLAN = 2
-
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 class Structure:
@@ -30,6 +28,9 @@ class Structure:
         self._cache, self.kind = cache, _kind(tensors)
         with torch.inference_mode(False):
             self.tensors = [tensor.clone() for tensor in tensors]
+        # Any stream may read the copies. Each reader waits for its result, so none outlives them.
+        for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
 
     def get(
@@ -137,8 +138,7 @@ def _kind(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
 def _equal(kept: Tensor, given: Tensor) -> bool:
     if not kept.is_cpu:
         return torch.equal(kept, given)
-    # Several times as fast as torch.equal, and it stops at the first difference.
-    return not kept.numel() or _memcmp(kept.data_ptr(), given.data_ptr(), kept.nbytes) == 0
+    return same_memory(kept.data_ptr(), given.data_ptr(), kept.nbytes)
 
 
 PLANS = PlanCache()

@@ -13,6 +13,7 @@ from torch import Tensor
 from sparsetir import ops
 from sparsetir.errors import InputError
 from sparsetir.formats._entries import ids, index_type
+from sparsetir.runtime.cuda import in_use
 from sparsetir.runtime.structure import check_indptr
 from sparsetir.torch._library import Numbers, Operator
 from sparsetir.torch._plan_cache import PLANS
@@ -112,7 +113,8 @@ class _Rotation(Operator):
 
         arrays = [np.array(x.shape[:2]), *indptr]
         settings = (self.name, x.shape[2:], x.device, rope_dim, pairing, base, *options.values())
-        return PLANS.get(arrays, settings, make, lambda made: 2 * made[1].nbytes)
+        plan, cos, sin = PLANS.get(arrays, settings, make, lambda made: 2 * made[1].nbytes)
+        return plan, in_use(cos), in_use(sin)
 
 
 ATTENTION, ROTATION = _Attention("attention"), _Rotation("rotation")

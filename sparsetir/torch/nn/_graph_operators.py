@@ -11,6 +11,7 @@ from sparsetir.formats import Format
 from sparsetir.formats._entries import Entries, from_coordinates
 from sparsetir.ops import SpMM
 from sparsetir.ops._spmm import REDUCERS
+from sparsetir.runtime.cuda import in_use
 from sparsetir.torch._library import Numbers, Operator
 from sparsetir.torch._plan_cache import PLANS, Structure
 from sparsetir.torch._tensors import options_for
@@ -101,15 +102,15 @@ class _Weighted:
         self._places = torch.tensor(graph.places, dtype=torch.long, device=inputs[0].device)
 
     def _forward(self, x: Tensor, weights: Tensor) -> list[Tensor]:
-        return self._spmm._forward(x, weights.index_select(0, self._places))
+        return self._spmm._forward(x, weights.index_select(0, in_use(self._places)))
 
     def _backward(
         self, grad: Tensor, inputs: Sequence[Tensor], kept: Any, needs: Sequence[bool]
     ) -> list[Tensor | None]:
-        x, weights = inputs
-        found = self._spmm._backward(grad, (x, weights.index_select(0, self._places)), kept, needs)
+        (x, weights), places = inputs, in_use(self._places)
+        found = self._spmm._backward(grad, (x, weights.index_select(0, places)), kept, needs)
         if needs[1]:
-            found[1] = weights.new_zeros(weights.shape).index_copy_(0, self._places, found[1])
+            found[1] = weights.new_zeros(weights.shape).index_copy_(0, places, found[1])
         return found
 
 

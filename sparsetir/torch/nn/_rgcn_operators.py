@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sparsetir.formats._entries import from_coordinates, require_below
 from sparsetir.ops import RGCN, SpMM
+from sparsetir.runtime.cuda import in_use
 from sparsetir.torch._plan_cache import Structure
 from sparsetir.torch._tensors import options_for
 from sparsetir.torch.nn._graph import ends_of
@@ -54,12 +55,12 @@ class _OverRelations:
         self._values = [torch.from_numpy(edges.shares()).to(x)] if is_mean else []
 
     def _forward(self, *inputs: Tensor) -> list[Tensor]:
-        return self._plan._forward(*inputs, *self._values)
+        return self._plan._forward(*inputs, *map(in_use, self._values))
 
     def _backward(
         self, grad: Tensor, inputs: Sequence[Tensor], kept: Any, needs: Sequence[bool]
     ) -> list[Tensor | None]:
-        return self._plan._backward(grad, [*inputs, *self._values], kept, needs)
+        return self._plan._backward(grad, [*inputs, *map(in_use, self._values)], kept, needs)
 
 
 def _into_groups(

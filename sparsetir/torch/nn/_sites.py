@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsetir.ops import SparseConv, SparsePool
+from sparsetir.runtime.cuda import in_use
 from sparsetir.torch._plans import DifferentiablePlan
 
 # Far more than the kinds of layer that a network runs over one set of sites.
@@ -42,7 +43,7 @@ class Sites:
         kept = self._indices
         if kept is None or (kept.dtype, kept.device) != (dtype, like.device):
             kept = self._indices = torch.tensor(self.coords, dtype=dtype, device=like.device)
-        return kept
+        return in_use(kept)
 
     def are(self, indices: Tensor, shape: tuple[int, ...]) -> bool:
         """By content, since an edit through ``.data`` or ``.numpy()`` leaves no other trace."""
