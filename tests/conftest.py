@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import shutil
 import tempfile
 
@@ -44,6 +45,25 @@ def pytest_runtest_call():
     return (yield from _skip_without_compiler())
 
 
+def _without_silent_skip(report):
+    """In CI only the want of a GPU excuses a test."""
+    if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not re.fullmatch(r"needs .*\bGPUs?\b.*", reason):
+            report.outcome, report.longrepr = "failed", f"a test may not skip in CI: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _without_silent_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _without_silent_skip((yield))
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
@@ -56,7 +76,8 @@ def executor(request):
         return st.interpret
     if request.param != "cuda":
         return lambda func: st.build(func, target=request.param)
-    torch = pytest.importorskip("torch")
+    import torch
+
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return lambda func: _over_host_arrays(st.build(func, target="cuda"), torch)

@@ -18,9 +18,11 @@ from sparsetir.bench._setup import planned
 _CHUNK_ROWS = 128
 
 
-def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Entry]:
+def cases(
+    files: Sequence[str], feats: Sequence[int], device: Device, **reading: Any
+) -> Iterator[Entry]:
     tokens, heads, window = device.sized((40, 2, 4), (4096, 12, 256), (8192, 12, 256))
-    loaded = benchmark_matrices(files, device) if files else []
+    loaded = benchmark_matrices(files, device, **reading) if files else []
     # Imported late so that a bad file is reported without waiting for TVM.
     from sparsetir.ops.masks import sliding_window
 

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -40,12 +41,12 @@ class Cloud:
         )
 
 
-def benchmark_clouds(files: Sequence[str], device: Device) -> list[Cloud]:
+def benchmark_clouds(files: Sequence[str], device: Device, **reading: Any) -> list[Cloud]:
     """All are loaded now, so that a bad file fails before any timing."""
     if not files:
         sizes = device.sized((2, 60, 0.3), (40, 1_500, 6.0), (250, 1_500, 11.0))
         return [_cloud("scene", _scene(*sizes))]
-    return [_cloud(name, load_points(file)) for name, file in named(files)]
+    return [_cloud(name, load_points(file, **reading)) for name, file in named(files)]
 
 
 def _cloud(name: str, points: np.ndarray) -> Cloud:

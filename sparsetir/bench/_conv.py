@@ -18,12 +18,14 @@ from sparsetir.bench._setup import planned
 _WINDOW = (3, 3, 3)
 
 
-def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Entry]:
+def cases(
+    files: Sequence[str], feats: Sequence[int], device: Device, **reading: Any
+) -> Iterator[Entry]:
     tables = {
         "Submanifold 3x3x3 convolution, planned beforehand": _product_case,
         "Its neighbour map, with all planning": _planning_case,
     }
-    for cloud in benchmark_clouds(files, device):
+    for cloud in benchmark_clouds(files, device, **reading):
         edges = cloud.neighbours()
         for feat in feats:
             sizes = {"sites": edges.num_nodes, "pairs": len(edges.src), "feat": feat}

@@ -39,6 +39,8 @@ class Device:
             return cls(
                 target, None, "simulated on the CPU, so checked and not timed", is_untimed=True
             )
+        # Gives torch's large results the huge pages that ours ask for.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
         if target == "cuda":
             if torch is None or not torch.cuda.is_available():

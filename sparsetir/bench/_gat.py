@@ -11,8 +11,10 @@ from sparsetir.bench._training import training_cases
 _HEADS = 8
 
 
-def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Entry]:
-    return training_cases(_layer, files, feats, device, shows_memory=True)
+def cases(
+    files: Sequence[str], feats: Sequence[int], device: Device, **reading: Any
+) -> Iterator[Entry]:
+    return training_cases(_layer, files, feats, device, shows_memory=True, **reading)
 
 
 def _layer(nn: Any, feat: int) -> Any:

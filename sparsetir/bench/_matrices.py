@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -16,11 +17,11 @@ _DENSITY = 0.1
 
 
 def benchmark_matrices(
-    files: Sequence[str], device: Device, generate: str = "power-law"
+    files: Sequence[str], device: Device, generate: str = "power-law", **reading: Any
 ) -> list[tuple[str, scipy.sparse.csr_array]]:
     """Named float32 matrices. All are loaded now, so that a bad file fails before any timing."""
     if files:
-        return [(name, _load(file)) for name, file in named(files)]
+        return [(name, _load(file, **reading)) for name, file in named(files)]
     if generate == "blocks":
         return [(generate, block_sparse(device.sized(256, 4096, 8192)))]
     if generate == "pruned":
@@ -83,8 +84,8 @@ def pruned_weights(side: int) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array(weights)
 
 
-def _load(file: str) -> scipy.sparse.csr_array:
-    matrix = load_matrix(file).astype(np.float64)
+def _load(file: str, **reading: Any) -> scipy.sparse.csr_array:
+    matrix = load_matrix(file, **reading).astype(np.float64)
     matrix.sum_duplicates()  # torch's CSR must be sorted and free of repeats.
     if matrix.nnz == 0:
         raise InputError(f"{file}: the matrix has no entries, so there is nothing to measure")

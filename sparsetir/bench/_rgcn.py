@@ -15,6 +15,9 @@ from sparsetir.bench._patterns import Edges
 from sparsetir.bench._peers.planned import edge_peers
 from sparsetir.bench._setup import planned
 
+# FastRGCNConv copies a matrix for each edge.
+_MOST_GATHERED_WEIGHTS = 1 << 28
+
 
 def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Entry]:
     for name, edges in benchmark_graphs(files, device):
@@ -46,11 +49,15 @@ def _case(edges: Edges, feat: int, device: Device) -> Case:
 
 
 def _pyg(edges: Edges, x: Any, weights: Any, device: Device) -> list[Call]:
-    relations, c_in, c_out = weights.shape
-    layer = importlib.import_module("torch_geometric.nn").RGCNConv(
-        c_in, c_out, relations, aggr="add", root_weight=False, bias=False, is_sorted=True
-    )
-    layer.weight = device.torch.nn.Parameter(weights, requires_grad=False)
+    (relations, c_in, c_out), nn = weights.shape, importlib.import_module("torch_geometric.nn")
     order = np.lexsort((edges.dst, edges.rel))
     ends = device.put(np.stack([edges.src[order], edges.dst[order]]))
-    return [partial(layer, x, ends, device.put(edges.rel[order]))]
+    calls: list[Call] = []
+    fits = len(order) * c_in * c_out <= _MOST_GATHERED_WEIGHTS
+    for kind in [nn.RGCNConv, nn.FastRGCNConv] if fits else [nn.RGCNConv]:
+        layer = kind(
+            c_in, c_out, relations, aggr="add", root_weight=False, bias=False, is_sorted=True
+        )
+        layer.weight = device.torch.nn.Parameter(weights, requires_grad=False)
+        calls.append(partial(layer, x, ends, device.put(edges.rel[order])))
+    return calls

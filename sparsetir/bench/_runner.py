@@ -27,6 +27,7 @@ class Options:
     json: str | None = None
     plot: str | None = None
     check_only: bool = False
+    markdown: bool = False
 
 
 def run_benchmark(
@@ -63,7 +64,7 @@ def run_benchmark(
         raise MemoryError(str(errors[0])) if is_memory else errors[0]
 
     heading = f"{operator} in {device.dtype} on {target}; {device.description}"
-    print_tables(heading, rows)
+    print_tables(heading, rows, options.markdown)
     for row in rows:
         print_fault(row)
     if options.plot is not None:
@@ -71,10 +72,10 @@ def run_benchmark(
     return all(row.status == "ok" for row in rows)
 
 
-def print_tables(heading: str, rows: Sequence[Row]) -> None:
+def print_tables(heading: str, rows: Sequence[Row], markdown: bool = False) -> None:
     sections = [heading]
     for title, table in _tables(rows).items():
-        sections += [title, format_times(table), format_costs(table)]
+        sections += [title, format_times(table, markdown), format_costs(table, markdown)]
     print(*filter(None, [*sections, "\n".join(notes_of(rows))]), sep="\n\n", flush=True)
 
 

@@ -8,8 +8,10 @@ from sparsetir.bench._device import Device
 from sparsetir.bench._training import training_cases
 
 
-def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Entry]:
-    return training_cases(_layer, files, feats, device, shows_memory=False)
+def cases(
+    files: Sequence[str], feats: Sequence[int], device: Device, **reading: Any
+) -> Iterator[Entry]:
+    return training_cases(_layer, files, feats, device, shows_memory=False, **reading)
 
 
 def _layer(nn: Any, feat: int) -> Any:

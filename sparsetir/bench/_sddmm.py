@@ -24,8 +24,10 @@ from sparsetir.bench._setup import planned
 _CHUNK_VALUES = 1 << 22
 
 
-def cases(files: Sequence[str], feats: Sequence[int], device: Device) -> Iterator[Entry]:
-    for name, matrix in benchmark_matrices(files, device):
+def cases(
+    files: Sequence[str], feats: Sequence[int], device: Device, **reading: Any
+) -> Iterator[Entry]:
+    for name, matrix in benchmark_matrices(files, device, **reading):
         for feat in feats:
             sizes = {"rows": matrix.shape[0], "nnz": matrix.nnz, "feat": feat}
             yield Entry({"matrix": name, **sizes}, partial(_case, matrix, feat, device))

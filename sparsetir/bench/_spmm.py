@@ -26,10 +26,11 @@ def cases(
     device: Device,
     format: str = "auto",
     generate: str = "power-law",
+    **reading: Any,
 ) -> Iterator[Entry]:
     matrices = [
         (name, _rounded(name, matrix, device.dtype))
-        for name, matrix in benchmark_matrices(files, device, generate)
+        for name, matrix in benchmark_matrices(files, device, generate, **reading)
     ]
     for name, matrix in matrices:
         blocks = as_blocks(matrix)

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from sparsetir.bench._results import OURS, Row
 
 
-def format_times(rows: Sequence[Row]) -> str:
+def format_times(rows: Sequence[Row], markdown: bool) -> str:
     timed = [row for row in rows if row.seconds]
     compared = [row for row in timed if row.has_peers]
     labels = dict.fromkeys(heading for row in rows for heading in row.labels)
     headings = [*labels, "check", *dict.fromkeys(n for row in timed for n in row.seconds)]
     if compared:
         headings.append("speedup")
-    lines = _grid(headings, [_time_cells(row) for row in rows])
+    lines = _grid(headings, [_time_cells(row) for row in rows], markdown)
     if timed:
         ratios = " In brackets is a peer's time over ours." if compared else ""
         lines += ["", f"Times are medians, in milliseconds.{ratios}"]
@@ -28,13 +28,13 @@ def format_times(rows: Sequence[Row]) -> str:
     return "\n".join(lines)
 
 
-def format_costs(rows: Sequence[Row]) -> str:
+def format_costs(rows: Sequence[Row], markdown: bool) -> str:
     """How near each case is to the machine's limits, and what its plan costs. May be empty."""
     rows = [row for row in rows if row.seconds and (row.limits or row.setup)]
     if not rows:
         return ""
     cells = [_cost_cells(row) for row in rows]
-    lines = [*_grid(list(dict.fromkeys(key for row in cells for key in row)), cells), ""]
+    lines = [*_grid(list(dict.fromkeys(key for row in cells for key in row)), cells, markdown), ""]
     if limits := rows[0].limits:
         lines.append(
             f"The limits measured here are {_digits(limits.bytes_per_second / 1e9)} GB/s in a "
@@ -48,8 +48,11 @@ def format_costs(rows: Sequence[Row]) -> str:
     return "\n".join(lines).rstrip()
 
 
-def _grid(headings: list[str], rows: Sequence[dict[str, str]]) -> list[str]:
+def _grid(headings: list[str], rows: Sequence[dict[str, str]], markdown: bool) -> list[str]:
     grid = [headings, *([row.get(heading, "-") for heading in headings] for row in rows)]
+    if markdown:
+        head, *body = ("| " + " | ".join(x.replace("|", "\\|") for x in row) + " |" for row in grid)
+        return [head, "|---|" + "--:|" * (len(headings) - 1), *body]
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
     return [
         "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])

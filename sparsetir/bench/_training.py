@@ -25,6 +25,7 @@ Layer = Callable[[Any, int], Any]
 _TOLERANCE = 2e-3
 # A step of PyG's can take seconds, so only its paths that did best in a trial are timed in full.
 _FINALISTS, _CLOSE = 2, 2.0
+_COMPILED = "compiled edge_index"
 
 
 class _Trainer:
@@ -39,9 +40,6 @@ class _Trainer:
         self._differentiate(self.torch.relu)
         self.optimiser.step()
         self.optimiser.zero_grad()
-
-    def steps(self) -> list[Call]:
-        return [self.step]
 
     def outcome(self) -> list[Any]:
         """The output, and each parameter's gradient."""
@@ -61,13 +59,18 @@ class _Trainer:
 
 
 def training_cases(
-    layer: Layer, files: Sequence[str], feats: Sequence[int], device: Device, shows_memory: bool
+    layer: Layer,
+    files: Sequence[str],
+    feats: Sequence[int],
+    device: Device,
+    shows_memory: bool,
+    **reading: Any,
 ) -> Iterator[Entry]:
     if device.is_simulated:
         raise InputError("a training step runs on cpu or cuda, not on cuda-sim")
     if not device.can_run("torch_geometric"):
         raise ToolchainError("this benchmark is checked by PyG. Run: pip install torch_geometric")
-    matrices = benchmark_matrices(files, device)
+    matrices = benchmark_matrices(files, device, **reading)
     for name, matrix in matrices:
         if matrix.shape[0] != matrix.shape[1]:
             raise InputError(f"{name}: a graph's matrix must be square, not {matrix.shape}")
@@ -95,16 +98,16 @@ def _case(
     theirs.load_state_dict(model.state_dict())
     (x,) = device.random((nodes, feat))
     labels = device.put(np.random.default_rng(0).integers(feat, size=nodes))
-    edge_index, graphs = _graphs(matrix, device)
+    edge_index = _edge_index(matrix.tocsc(), device)
     ours = _Trainer(torch, model, x, edge_index, labels)
     case = Case(
         reference=_reference(_Trainer(torch, theirs, x.double(), edge_index, labels), device),
         ours=ours.step,
         proof=_Trainer(torch, model, x, edge_index, labels).proof,
     )
-    for form, graph in graphs.items():
-        case.add_peer(form, _Trainer(torch, theirs, x, graph, labels).steps)
-    steps = {form: case.peers.pop(form)[0] for form in list(case.peers)}
+    steps = _pyg_steps(case, theirs, matrix, x, labels, device)
+    if device.is_untimed:
+        return case
     if shows_memory and steps:
         ours.step()
         least = min(peak_bytes(step, device) for step in steps.values())
@@ -121,23 +124,57 @@ def _case(
     return case
 
 
-def _graphs(matrix: scipy.sparse.csr_array, device: Device) -> tuple[Any, dict[str, Any]]:
-    """The edges in order of their sources, as data sets give them, and each form that PyG takes."""
+def _pyg_steps(
+    case: Case, model: Any, matrix: scipy.sparse.csr_array, x: Any, labels: Any, device: Device
+) -> dict[str, Call]:
+    """By each of PyG's paths that runs here."""
+    if getattr(model[0], "add_self_loops", False):
+        # PyG would otherwise replace the loops in every call.
+        matrix = _ones(matrix) + scipy.sparse.eye_array(matrix.shape[0], format="csr")
+        for layer in model:
+            layer.add_self_loops = False
+
+    def prepare(form: str, graph: Any) -> list[Call]:
+        trainer = _Trainer(device.torch, model, x, graph, labels)
+        if form == _COMPILED:
+            _compile(trainer.model, device.torch)
+        if case.reference.mismatch(trainer.proof()):
+            case.notes.append(f"PyG's {form} is timed, but its result fails the check.")
+        return [trainer.step]
+
+    for form, graph in _graphs(matrix, device).items():
+        case.add_peer(form, partial(prepare, form, graph))
+    return {form: case.peers.pop(form)[0] for form in list(case.peers)}
+
+
+def _compile(layers: Any, torch: Any) -> None:
+    torch.compiler.reset()  # Each case compiles anew, and torch limits how often that may happen.
+    for layer in layers:
+        layer.compile(dynamic=False)
+
+
+def _ones(matrix: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
+    arrays = np.ones_like(matrix.data), matrix.indices, matrix.indptr
+    return scipy.sparse.csr_array(arrays, matrix.shape)
+
+
+def _edge_index(matrix: Any, device: Device) -> Any:
+    """A row of the matrix is a target. Data sets list edges by source, which is CSC's order."""
+    return device.put(np.stack(matrix.tocoo().coords[::-1]).astype(np.int64))
+
+
+def _graphs(matrix: scipy.sparse.csr_array, device: Device) -> dict[str, Any]:
+    """Each form that PyG takes."""
     from torch_geometric import EdgeIndex
 
-    # A row of the matrix is a target. PyG would take its values for weights.
-    matrix = scipy.sparse.csr_array(
-        (np.ones_like(matrix.data), matrix.indices, matrix.indptr), matrix.shape
-    )
-    by_source, by_target = (
-        device.put(np.stack(form.tocoo().coords[::-1]).astype(np.int64))
-        for form in (matrix.tocsc(), matrix)
-    )
+    matrix = _ones(matrix)  # PyG would take the values for weights.
+    by_source, by_target = (_edge_index(form, device) for form in (matrix.tocsc(), matrix))
     cached = EdgeIndex(by_target, sparse_size=matrix.shape, sort_order="col").fill_cache_()
     warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-    return by_source, {
+    return {
         "edge_index": by_source,
         "edge_index by target": by_target,
+        _COMPILED: by_target,
         "EdgeIndex": cached,
         "CSR adj_t": torch_matrix(matrix, np.int64, device),
     }

@@ -10,6 +10,30 @@ from typing import Any, NamedTuple
 from sparsetir.errors import InputError
 
 
+def _columns(text: str) -> list[int | str]:
+    return [int(word) if word.isdecimal() else word for word in text.split(",")]
+
+
+# The keywords of `load_matrix` and `load_points`, as `add_argument` takes them. They are listed
+# here because importing the readers would slow `--help`.
+_Keywords = dict[str, dict[str, Any]]
+_TEXT: _Keywords = {
+    "separator": {"metavar": "S", "help": "what parts a line's fields; ' ' for spaces and tabs"},
+    "decimal": {"metavar": "MARK", "help": "the decimal mark"},
+    "skip_lines": {"type": int, "metavar": "N", "help": "lines to skip at the top"},
+}
+_MATRIX_KEYWORDS: _Keywords = _TEXT | {
+    "columns": {
+        "type": _columns,
+        "metavar": "A,B[,W]",
+        "help": "the source, the target and any weight, by name or by position from 0",
+    },
+    "nodes": {"metavar": "ids|names", "help": "take nodes as written, or number them in order"},
+    "variable": {"metavar": "NAME", "help": "the matrix in a .mat file"},
+}
+_POINT_KEYWORDS = _TEXT | {"columns": {"type": int, "metavar": "N", "help": "values in a point"}}
+
+
 class _Benchmark(NamedTuple):
     summary: str
     files: str
@@ -17,9 +41,10 @@ class _Benchmark(NamedTuple):
     default_feats: tuple[int, ...]
     # Whether it times one plan, whose dtype and tuning the user may choose.
     is_plan: bool = True
+    keywords: _Keywords = _MATRIX_KEYWORDS
 
 
-_MATRIX = "a .mtx, .npz, .smtx or edge-list file, gzipped or not"
+_MATRIX = "a .mtx, .npz, .mat, .smtx or edge-list file, gzipped or not"
 _GRAPH = f"{_MATRIX} (default: a generated power-law graph)"
 
 # Each name has a module `sparsetir.bench._<name>` with a function `cases`.
@@ -36,13 +61,15 @@ _BENCHMARKS = {
         "(default: a generated graph)",
         "channels, in and out",
         (32,),
+        keywords={},
     ),
     "conv": _Benchmark(
         "a submanifold 3x3x3 convolution",
-        "a .bin, .npy, .npz or .ply point cloud in metres, cut into 0.05 m voxels "
+        "a .bin, .npy, .npz, .ply or .xyz point cloud in metres, cut into 0.05 m voxels "
         "(default: a generated scene)",
         "channels, in and out",
         (32, 64),
+        keywords=_POINT_KEYWORDS,
     ),
     "attention": _Benchmark(
         "sparse attention with 12 heads",
@@ -117,6 +144,10 @@ def _add_options(parser: argparse.ArgumentParser, benchmark: _Benchmark, is_spmm
     parser.add_argument("--check-only", action="store_true", help="time nothing")
     parser.add_argument("--json", metavar="F", help="save the results, hardware and versions")
     parser.add_argument("--plot", metavar="F", help="save a chart as .png, .svg or .pdf")
+    parser.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
+    reading = parser.add_argument_group("what the files leave open")
+    for keyword, settings in benchmark.keywords.items():
+        reading.add_argument(f"--{keyword.replace('_', '-')}", **settings)
 
 
 def _feature_size(text: str) -> int:
@@ -137,16 +168,26 @@ def _bench(arguments: argparse.Namespace) -> int:
 
     from sparsetir.bench._runner import Options, run_benchmark
 
-    cases = importlib.import_module(f"sparsetir.bench._{arguments.operator}").cases
+    benchmark = _BENCHMARKS[arguments.operator]
+    reading = {key: x for key in benchmark.keywords if (x := getattr(arguments, key)) is not None}
+    if reading and not arguments.files:
+        raise InputError(f"--{min(reading).replace('_', '-')} is for files, and none is given")
+    module = importlib.import_module(f"sparsetir.bench._{arguments.operator}")
+    cases = functools.partial(module.cases, **reading)
     if arguments.operator == "spmm":
         if arguments.generate and arguments.files:
             raise InputError("give either files or --generate, not both")
         generate = arguments.generate or "power-law"
         cases = functools.partial(cases, format=arguments.format, generate=generate)
-    defaults = _BENCHMARKS[arguments.operator].default_feats
+    defaults = benchmark.default_feats
     feats = arguments.feat or (defaults[:1] if arguments.target == "cuda-sim" else defaults)
     options = Options(
-        arguments.dtype, arguments.tune, arguments.json, arguments.plot, arguments.check_only
+        arguments.dtype,
+        arguments.tune,
+        arguments.json,
+        arguments.plot,
+        arguments.check_only,
+        arguments.markdown,
     )
     passed = run_benchmark(
         arguments.operator, cases, arguments.files, feats, arguments.target, options

@@ -11,11 +11,13 @@ from tests.kernels import CASES
 from tests.kernels.snippets import floats, function, ints
 
 ROWS, FEAT = 2**22 + 3, 1024
+# Lets a mapping exceed the machine's memory. Python names it only from 3.13.
+MAP_NORESERVE = 0x4000
 
 
 def lazy_zeros(*shape, dtype):
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
     return np.frombuffer(mmap.mmap(-1, size, flags=flags), dtype).reshape(shape)
 
 
@@ -48,10 +50,7 @@ def test_rows_past_int32_are_read_and_written(sizes):
 
 def test_spmm_gathers_past_int32():
     cols = 2**21 + 2
-    try:
-        x = lazy_zeros(cols, FEAT, dtype="float32")
-    except OSError:
-        pytest.skip("cannot map 8 GiB of address space")
+    x = lazy_zeros(cols, FEAT, dtype="float32")
     x[1], x[-1], y = 1, np.arange(FEAT), np.ones((1, FEAT), "float32")
     kernel = st.build(CASES["spmm_csr"].func)
     kernel(w=floats(2, 3), x=x, y=y, indptr=ints(0, 2), indices=ints(1, cols - 1))

@@ -1,3 +1,4 @@
+import inspect
 import re
 
 import numpy as np
@@ -6,6 +7,8 @@ import scipy.sparse
 
 from sparsetir.bench._device import Device
 from sparsetir.cli import main
+from sparsetir.errors import InputError
+from sparsetir.io import load_matrix, load_points
 from sparsetir.ops._conv.neighbours import NeighbourMap
 
 GRAPH = {
@@ -61,7 +64,7 @@ def test_operator_and_peer_pass_the_check(files, capsys, operator, peer, labels)
     row = first_row(output)
     assert row.items() >= {"check": "ok", **labels}.items()
     assert peer in row
-    assert f"{peer} is timed, but" not in output
+    assert "is timed, but" not in output
     assert ("FlexAttention could not run here" in output) == (operator == "attention")
 
 
@@ -117,3 +120,36 @@ def test_bad_cloud_names_the_file(tmp_path, capsys):
     np.save(tmp_path / "a.npy", [[0, np.nan, 0]])
     assert main(["bench", "conv", str(tmp_path / "a.npy"), "--target", "cuda-sim"]) == 2
     assert "a.npy: points[0] is [0.0, nan, 0.0]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("operator", ["spmm", "sddmm", "attention", "sage", "gat"])
+def test_the_readers_keywords_reach_it(tmp_path, monkeypatch, operator):
+    def load(path, **keywords):
+        given.update(keywords)
+        raise InputError("that is all")
+
+    given = {}
+    monkeypatch.setattr("sparsetir.bench._matrices.load_matrix", load)
+    assert main(["bench", operator, "--columns", "to,0", "a.csv", "--skip-lines", "0"]) == 2
+    assert given == {"columns": ["to", 0], "skip_lines": 0}
+
+
+def test_keywords_settle_what_a_file_leaves_open(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("a note\n7;0;1;0,5\n7;2;1;1,5\n")
+    options = "--separator ; --decimal , --skip-lines 1 --columns 1,2,3 --feat 4 --check-only"
+    assert main(["bench", "sddmm", str(tmp_path / "a.csv"), *options.split()]) == 0
+    expected = {"matrix": "a.csv", "rows": "3", "nnz": "2", "feat": "4", "check": "ok"}
+    assert first_row(capsys.readouterr().out) == expected
+
+    np.arange(18, dtype="float32").tofile(tmp_path / "a.bin")
+    options = "--columns 6 --feat 4 --check-only"
+    assert main(["bench", "conv", str(tmp_path / "a.bin"), *options.split()]) == 0
+    assert first_row(capsys.readouterr().out)["sites"] == "3"
+
+
+@pytest.mark.parametrize(("operator", "reader"), [("spmm", load_matrix), ("conv", load_points)])
+def test_every_keyword_of_a_reader_is_an_option(capsys, operator, reader):
+    _, *keywords = inspect.signature(reader).parameters
+    for option in (f"--{keyword.replace('_', '-')}" for keyword in keywords):
+        assert main(["bench", operator, option, "1"]) == 2
+        assert f"{option} is for files" in capsys.readouterr().err

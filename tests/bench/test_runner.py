@@ -5,7 +5,7 @@ import torch
 from sparsetir.bench._case import Case, Entry
 from sparsetir.bench._check import Reference
 from sparsetir.bench._device import Device
-from sparsetir.bench._runner import run_benchmark
+from sparsetir.bench._runner import Options, run_benchmark
 
 
 @pytest.fixture(autouse=True)
@@ -25,14 +25,14 @@ def entry(labels, case, title=""):
     return Entry(labels, lambda: case, title)
 
 
-def run(target, **ours):
+def run(target, options=None, **ours):
     reference = Reference(np.ones(1), np.zeros(1))
     peers = {"slow": [contender(1500)], "fast": [contender(9), contender(4)]}
     cases = [
         entry({"matrix": name, "nnz": 1200}, Case(reference, call, peers))
         for name, call in ours.items()
     ]
-    return run_benchmark("demo", lambda *arguments: cases, [], [], target)
+    return run_benchmark("demo", lambda *arguments: cases, [], [], target, options)
 
 
 def test_table_compares_with_the_best_variant_of_the_best_peer(capsys):
@@ -44,6 +44,15 @@ def test_table_compares_with_the_best_variant_of_the_best_peer(capsys):
         "",
         "Times are medians, in milliseconds. In brackets is a peer's time over ours.",
         "Speedup over the fastest peer: geometric mean 2.00x, minimum 0.50x.",
+    ]
+
+
+def test_table_as_markdown(capsys):
+    assert run("cpu", Options(markdown=True), **{"a|b": contender(2)})
+    assert capsys.readouterr().out.splitlines()[2:5] == [
+        "| matrix | nnz | check | sparsetir | slow | fast | speedup |",
+        "|---|--:|--:|--:|--:|--:|--:|",
+        "| a\\|b | 1,200 | ok | 2.00 | 1500 (750x) | 4.00 (2.00x) | 2.00x |",
     ]
 
 

@@ -30,7 +30,7 @@ def test_spmm():
     np.testing.assert_allclose(y, a @ x, atol=1e-5)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 traps a division")
+@pytest.mark.xfail(platform.machine() != "x86_64", reason="only x86 traps", strict=True)
 def test_division_by_zero():
     y = np.zeros(32, "int32")
     report = fault_of("Y[t] = 64 / (bad ? t - 5 : 2);", Y=y)

@@ -7,12 +7,11 @@ from sparsetir.bench._device import Device
 from sparsetir.bench._memory import peak_bytes
 from sparsetir.cli import main
 
-pytest.importorskip("torch_geometric")
-
 
 @pytest.fixture
 def file(tmp_path, monkeypatch):
     monkeypatch.setattr("sparsetir.bench._timing._BUDGET_SECONDS", 0)
+    monkeypatch.setattr("sparsetir.bench._training._compile", lambda layers, torch: None)
     scipy.sparse.save_npz(tmp_path / "graph.npz", scipy.sparse.random(30, 30, 0.2, "csr", None, 0))
     return str(tmp_path / "graph.npz")
 
@@ -22,6 +21,7 @@ def test_a_step_is_checked_and_timed_beside_every_path(file, capsys, model, devi
     assert main(["bench", model, file, "--feat", "16", "--target", device]) == 0
     output = capsys.readouterr().out
     assert "geometric mean" in output and ("pyg peak MB" in output) == (model == "gat")
+    assert "fails the check" not in output
     assert device == "cuda" or "could not run" not in output
 
 

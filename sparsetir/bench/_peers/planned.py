@@ -7,9 +7,9 @@ import numpy as np
 
 from sparsetir.bench._case import Call
 from sparsetir.bench._device import Device
-from sparsetir.bench._patterns import Edges
+from sparsetir.bench._patterns import Compressed, Edges
 from sparsetir.bench._peers import Peers
-from sparsetir.bench._peers.products import index_types
+from sparsetir.bench._peers.products import bag_product, csr_products, index_types, torch_matrix
 
 _TILE_ROWS = 128
 
@@ -29,7 +29,7 @@ def edge_peers(edges: Edges, x: Any, weights: Any, device: Device) -> Peers:
 def _planned(
     edges: Edges, x: Any, weights: Any, device: Device, tile: int, types: list[type]
 ) -> list[Call]:
-    """Gathers the distinct (relation, source) rows, multiplies them, and sums by `embedding_bag`.
+    """Gathers the distinct (relation, source) rows, multiplies them, and sums the products.
 
     With a `tile` of 1 there is an `mm` for each relation. Otherwise each relation is padded to
     whole tiles, and there is one `bmm`.
@@ -44,8 +44,9 @@ def _planned(
     )
     sources = np.zeros(sizes.sum(), np.int64)
     sources[places] = keys % edges.num_nodes
-    order = np.lexsort((key_of_edge, edges.dst))
-    starts = np.searchsorted(edges.dst[order], np.arange(edges.num_nodes + 1))
+    pairs, repeats = np.unique(edges.dst * len(sources) + places[key_of_edge], return_counts=True)
+    starts = np.searchsorted(pairs // len(sources), np.arange(edges.num_nodes + 1))
+    sums = Compressed(repeats, pairs % len(sources), starts, (edges.num_nodes, len(sources)))
 
     gathered, products = (x.new_empty((len(sources), width)) for width in weights.shape[1:])
     matrices = weights[device.put(relations.repeat(sizes // tile) if tile > 1 else relations)]
@@ -56,16 +57,19 @@ def _planned(
         blocks, outs = (y.split(sizes.tolist()) for y in (gathered, products))
         multiply, factors = torch.mm, matrices.contiguous().unbind()
 
-    def run(sources: Any, rows: Any, offsets: Any) -> Any:
+    def run(sources: Any, add_up: Call) -> Any:
         torch.index_select(x, 0, sources, out=gathered)
         for block, factor, out in zip(blocks, factors, outs, strict=True):
             multiply(block, factor, out=out)
-        return torch.nn.functional.embedding_bag(
-            rows, products, offsets, mode="sum", include_last_offset=True
-        )
+        return add_up()
 
-    indices = sources, places[key_of_edge[order]], starts
-    return [partial(run, *(device.put(y.astype(kind)) for y in indices)) for kind in types]
+    calls: list[Call] = []
+    for kind in types:
+        sparse, taken = torch_matrix(sums, kind, device), device.put(sources.astype(kind))
+        ways = [bag_product(sparse, products, device, is_weighted=repeats.max() > 1)]
+        ways += csr_products(sparse, products, device) if kind is types[0] else []
+        calls += [partial(run, taken, way) for way in ways]
+    return calls
 
 
 def _graphed(call: Call, torch: Any) -> Call:

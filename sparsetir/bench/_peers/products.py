@@ -36,9 +36,12 @@ def _forms(matrix: Matrix, device: Device) -> list[Any]:
 
 def spmm_peers(matrix: Matrix, blocks: Compressed | None, dense: Any, device: Device) -> Peers:
     forms, name = _forms(matrix, device), "cuSPARSE" if device.is_gpu else "torch.sparse"
+    weightings = [True, False] if (matrix.data == 1).all() else [True]
     peers: Peers = {
         name: lambda: [call for x in forms for call in csr_products(x, dense, device)],
-        "embedding_bag": lambda: [_bag(x, dense, device) for x in forms],
+        "embedding_bag": lambda: [
+            bag_product(x, dense, device, way) for x in forms for way in weightings
+        ],
     }
     if blocks is not None:
         peers["torch-bsr"] = partial(_bsr_products, blocks, dense, device)
@@ -61,12 +64,12 @@ def csr_products(sparse: Any, dense: Any, device: Device) -> list[Call]:
     return [partial(torch.mm, sparse, dense), without_zeroing, *own_kernel]
 
 
-def _bag(sparse: Any, dense: Any, device: Device) -> Call:
+def bag_product(sparse: Any, dense: Any, device: Device, is_weighted: bool) -> Call:
     return partial(
         device.torch.nn.functional.embedding_bag,
         *(sparse.col_indices(), dense, sparse.crow_indices()),
         mode="sum",
-        per_sample_weights=sparse.values(),
+        per_sample_weights=sparse.values() if is_weighted else None,
         include_last_offset=True,
     )
 
