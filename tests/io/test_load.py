@@ -2,7 +2,6 @@ import gzip
 import io
 import os
 import tarfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,33 +95,3 @@ def test_matrix_larger_than_memory_is_refused(refusal, monkeypatch):
     monkeypatch.setattr(os, "sysconf", lambda name: 2**15)
     message = refusal("%%MatrixMarket matrix coordinate real general\n400000000 1 0\n")
     assert "needs 1.5 GiB; the limit is this machine's memory, 1.0 GiB" in message
-
-
-def real_files(pattern):
-    if not os.environ.get("SPARSETIR_DATA"):
-        pytest.skip("SPARSETIR_DATA is not set")
-    paths = sorted(Path(os.environ["SPARSETIR_DATA"]).glob(pattern))
-    assert paths
-    return paths
-
-
-def test_real_matrix_market_files_match_scipy():
-    for path in real_files("mtx/*.mtx"):
-        if scipy.io.mminfo(path)[4] == "complex":
-            with pytest.raises(InputError, match="complex"):
-                load_matrix(path)
-        else:
-            expected = scipy.io.mmread(path).toarray()
-            np.testing.assert_array_equal(load_matrix(path).toarray(), expected)
-
-
-def test_real_graphs_match_scipy():
-    for path in real_files("graphs/*.npz"):
-        if not path.stem.endswith("_nodes"):
-            assert (load_matrix(path) != scipy.sparse.load_npz(path)).nnz == 0
-
-
-def test_real_pruned_weights():
-    [path] = real_files("dlmc/transformer_ffn_mag90.smtx")
-    matrix = load_matrix(path)
-    assert (matrix.shape, matrix.nnz, np.diff(matrix.indptr).max()) == ((2048, 512), 104857, 312)

@@ -1,16 +1,19 @@
-"""The suite's command. Small cases run side by side, which also compiles for the large ones."""
+"""The suite's command. Small cases run side by side, and then large ones one at a time."""
 
 import argparse
 import collections
+import contextlib
 import os
 import signal
 import sys
 import threading
 import time
+import zipfile
 from concurrent import futures
 from pathlib import Path
 
 from sparsetir._toolchain.compilers import find_cuda_tool, find_cxx
+from sparsetir.backend.cuda.executors import GpuExecutor, choose_arch
 from sparsetir.bench._device import Device
 from sparsetir.bench._machine import usable_cores
 from sparsetir.bench._record import save_record
@@ -90,6 +93,7 @@ class _Run:
         _ = find_cxx(), options.simulate or find_cuda_tool("nvcc")
         self._tasks = [(job, number) for job in jobs for number in range(len(job.choices))]
         self.rows, self._lock = [row_of(*task, "skipped") for task in self._tasks], threading.Lock()
+        self._folder = folder
         arguments = folder, self.device.target, not options.no_poison
         self._workers = [Worker(*arguments) for _ in range(max(options.workers, 1))]
 
@@ -102,6 +106,9 @@ class _Run:
         with futures.ThreadPoolExecutor(len(self._workers)) as pool:
             try:
                 list(pool.map(lambda worker: self._drain(small, worker), self._workers))
+                list(
+                    pool.map(self._compile, self._sources({self._tasks[k][0].name for k in large}))
+                )
                 # Nothing else runs while a case is timed.
                 self._drain(large, self._workers[0])
             except KeyboardInterrupt:
@@ -110,6 +117,23 @@ class _Run:
                 self._deadline = 0
                 for worker in self._workers:
                     worker.stop(0)
+
+    def _sources(self, names: set[str]) -> set[str]:
+        """Of these jobs' kernels, if they are recorded."""
+        if self._folder is None:
+            return set()
+        with archive.reading(self._folder / ARCHIVE) as reader:
+            jobs = [x for x in reader.manifest["jobs"] if Job(**x["job"]).name in names]
+        recordings = (each.get("recording") for job in jobs for each in job["variants"])
+        members = {step["kernel"]["source"] for x in recordings if x for step in x["steps"]}
+        with zipfile.ZipFile(self._folder / ARCHIVE) as stored:
+            return {stored.read(member).decode() for member in members}
+
+    def _compile(self, source: str) -> None:
+        """Fills the cache. A fault shows again in the kernel's own case."""
+        if time.monotonic() < self._deadline:
+            with contextlib.suppress(SparseTIRError):
+                GpuExecutor(source, choose_arch(None, True))
 
     def _drain(self, queue: collections.deque[int], worker: Worker) -> None:
         while (left := self._deadline - time.monotonic()) > 0:
