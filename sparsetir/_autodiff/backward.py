@@ -1,19 +1,36 @@
-"""Emits the backward function: one iteration for each read of a buffer that needs a gradient."""
+"""Emits the backward function: for each walk that stores a value, the walks that pass its
+gradient on to what it read.
+"""
 
-from collections.abc import Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from tvm import tirx
 
-from sparsetir._autodiff.checks import reducer_of, require_finished_reads, require_separable
-from sparsetir._autodiff.derivatives import depends_on, terms
-from sparsetir._autodiff.flattening import flattened, twin
-from sparsetir._autodiff.stores import Store, stores_of
+from sparsetir._autodiff.checks import reducer_of, require_finished_reads, require_repeatable
+from sparsetir._autodiff.derivatives import (
+    Gradient,
+    UnknownDerivative,
+    attains,
+    is_nan,
+    pulled_back,
+)
+from sparsetir._autodiff.emission import filling, nest, written_out
+from sparsetir._autodiff.presence import range_tests
+from sparsetir._autodiff.stores import Store, counters_of, twin
+from sparsetir._autodiff.tape import Guard, Step, negated
+from sparsetir._autodiff.tracing import Trace
+from sparsetir._autodiff.versions import traced_in_versions
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt, Var
 from sparsetir.errors import ProgramError
-from sparsetir.ir import SparseIteration, SpIterVar
-from sparsetir.ir.iteration import encode_iteration
 from sparsetir.ir.program import Program, Stage
+
+# Each walk computes the forward values again, so their number must have a bound.
+_MOST_WALKS = 8
+# Marks an element whose max or min is a constant's. No count of ties brings it back above 0.
+_TAKEN = -(2**31) + 1
 
 
 def backward(program: Program, wrt: Sequence[str], outputs: Sequence[str]) -> Program:
@@ -26,7 +43,7 @@ def backward(program: Program, wrt: Sequence[str], outputs: Sequence[str]) -> Pr
     for buffer in results:
         if buffer not in written:
             raise ProgramError(f"{program.name} never writes the output {buffer.name}")
-    return _Backward(flattened(program), inputs, results).program
+    return _Backward(traced_in_versions(program), inputs, results).program
 
 
 def _named(program: Program, names: Sequence[str], label: str) -> list[Var]:
@@ -45,145 +62,223 @@ def _named(program: Program, names: Sequence[str], label: str) -> list[Var]:
 
 
 class _Backward:
-    def __init__(self, program: Program, inputs: list[Var], results: list[Var]) -> None:
-        self.program, self.stores = program, stores_of(program)
-        require_finished_reads(self.stores, program)
-        self.active = self._active(inputs, results)
+    def __init__(self, trace: Trace, inputs: list[Var], results: list[Var]) -> None:
+        self.trace, self.tape, self.program = trace, trace.tape, trace.program
+        self.results = set(results)
+        self.stores = self._needed_for(self.results, self._reads)
+        require_finished_reads(self.stores, trace)
+        self.active = self._active(inputs)
         self.labels: set[str] = set()
         self.stmts: list[Stmt] = []
         self.seeds = {buffer: self._parameter(buffer) for buffer in results}
         self.gradients = {buffer: self._parameter(buffer) for buffer in inputs}
         self.ties: dict[Var, Var] = {}
         self.peaks: dict[Var, Var] = {}
+        self.marks: dict[Var, Var] = {}
+        self.nonzero_tests: dict[Expr, Expr] = {}
         # A buffer's readers all write buffers that are finished later, and so come first here.
         finished = dict.fromkeys(store.buffer for store in reversed(self.stores))
-        for buffer in [*(b for b in finished if b in self.active), *inputs]:
-            self._gather_gradient(buffer)
-        body = nodes.sequence([*self._recomputed(results), *self.stmts])
+        written = [buffer for buffer in finished if buffer in self.active]
+        for buffer in [*written, *inputs]:
+            self._start_gradient(buffer)
+        for buffer in written:
+            self._pass_on([store for store in self.stores if store.buffer.same_as(buffer)])
+        body = written_out(self.tape, [*self._recomputed(), *self.stmts], self.program.names())
         self.program = self.program.update(
             body=body,
             allocs=tuple(buffer for buffer in self.program.allocs if rewrite.uses(body, [buffer])),
-            attrs={**program.attrs, "global_symbol": f"{program.name}_grad"},
+            attrs={**self.program.attrs, "global_symbol": f"{self.program.name}_grad"},
         )
 
-    def _active(self, inputs: list[Var], results: list[Var]) -> set[Var]:
+    def _reads(self, store: Store) -> set[Var]:
+        return self.tape.variables(store.inputs)
+
+    def _needed_for(self, buffers: set[Var], reads: Callable[[Store], set[Var]]) -> list[Store]:
+        """The stores that the ``buffers`` are computed by."""
+        needed, count = set(buffers), -1
+        stores: list[Store] = []
+        while count < len(needed):
+            count, stores = len(needed), []
+            for store in reversed(self.trace.stores):
+                if store.buffer in needed:
+                    needed |= reads(store)
+                    stores.append(store)
+        return stores[::-1]
+
+    def _active(self, inputs: list[Var]) -> set[Var]:
         """The buffers on a way from an input to a result."""
-        varied, needed = set(inputs), set(results)
+        varied, needed = set(inputs), set(self.results)
         for store in self.stores:
-            if depends_on(store.value, varied):
+            if self.tape.sources(store.value) & varied:
                 varied.add(store.buffer)
         for store in reversed(self.stores):
             if store.buffer in needed:
-                needed |= {buffer for buffer in varied if depends_on(store.value, {buffer})}
+                needed |= self.tape.sources(store.value)
         return varied & needed
 
     def _parameter(self, model: Var) -> Var:
-        if f"d{model.name}" in self.program.names():
-            raise ProgramError(f"grad needs the name d{model.name}, which is taken")
-        program, data = twin(self.program, model, f"d{model.name}")
+        name = f"d{model.name}"
+        if name in self.program.names():
+            raise ProgramError(f"grad needs the name {name}, which is taken")
+        program, data = twin(self.program, model, name)
         handle = nodes.fresh_name(f"d{program.handle_of(model)}", program.names() | {data.name})
         handles = {**program.handles, data.name: handle}
         self.program = program.update(params=(*program.params, data), handles=handles)
         return data
 
-    def _temporary(self, model: Var, name: str, dtype: str | None = None) -> Var:
-        program, data = twin(self.program, model, name, dtype)
+    def _temporary(self, model: Var, role: str, start: Var | int, dtype: str | None = None) -> Var:
+        program, data = twin(self.program, model, f"{model.name}_{role}", dtype)
         self.program = program.update(allocs=(*program.allocs, data))
+        self._fill(data, start)
         return data
 
     def _label(self, name: str) -> str:
         return nodes.fresh_name(name, self.labels)
 
-    def _gather_gradient(self, buffer: Var) -> None:
-        readers = [
-            s for s in self.stores if s.buffer in self.active and depends_on(s.value, {buffer})
+    def _fill(self, buffer: Var, source: Var | int) -> None:
+        label = self._label(f"{buffer.name}_start")
+        self.stmts.append(filling(self.program, buffer, source, label))
+
+    def _load(self, buffer: Var, store: Store) -> Expr:
+        """The element of ``buffer`` that corresponds to the store's."""
+        guard = () if buffer in self.program.buffers else self._where(store)
+        return self.tape.record(nodes.load(buffer, store.indices), guard)
+
+    def _where(self, store: Store) -> Guard:
+        """The tests under which the store happens, at a point of its walk."""
+        tests = range_tests(store, self.trace)
+        if tests is None:
+            if store.buffer not in self.marks:
+                self.marks[store.buffer] = self._temporary(store.buffer, "stored", 1, "int8")
+            tests = [self._load(self.marks[store.buffer], store) > 0]
+        return (*store.guard, *map(self.tape.record, tests))
+
+    def _nests(
+        self, stores: Sequence[Store], suffix: str, emit: Callable[[Store], tuple[Guard, Stmt]]
+    ) -> list[Stmt]:
+        return [
+            nest(self.tape, run[0].walk, list(map(emit, run)), self._label(run[0].name + suffix))
+            for run in _runs(stores)
         ]
-        if buffer in self.seeds and not readers:
+
+    def _start_gradient(self, buffer: Var) -> None:
+        is_read = any(
+            store.buffer in self.active and buffer in self.tape.sources(store.value)
+            for store in self.stores
+        )
+        if buffer in self.gradients:
+            self._fill(self.gradients[buffer], 0)
+        elif is_read:
+            self.gradients[buffer] = self._temporary(buffer, "grad", self.seeds.get(buffer, 0))
+        else:
             self.gradients[buffer] = self.seeds[buffer]
-        else:
-            if buffer not in self.gradients:
-                self.gradients[buffer] = self._temporary(buffer, f"{buffer.name}_grad")
-            self._fill(self.gradients[buffer], self.seeds.get(buffer))
-        for store in readers:
-            self._propagate(store, buffer)
-        writers = [store for store in self.stores if store.buffer.same_as(buffer)]
-        is_active = [depends_on(store.value, self.active) for store in writers]
-        if reducer_of(writers, self.program, is_active) != "sum":
-            self._find_peaks(buffer, writers)
-            self._count_ties(
-                buffer, [s for s, counts in zip(writers, is_active, strict=True) if counts]
-            )
 
-    def _fill(self, buffer: Var, source: Var | None) -> None:
-        sparse = self.program.buffers.get(buffer)
-        if sparse is not None and nodes.as_int(sparse.extra_storage) != 0:
-            raise ProgramError(
-                f"grad cannot give {buffer.name}, as no axis covers its extra storage"
-            )
-        types = [axis.index_dtype for axis in sparse.axes] if sparse else []
-        types = types or [nodes.wider(nodes.dtype_of(size)) for size in nodes.shape_of(buffer)]
-        indices = [Var(f"i{dim}", dtype) for dim, dtype in enumerate(types)]
-        zero = tirx.const(0, nodes.dtype_of(buffer))
-        body = nodes.store(buffer, indices, zero if source is None else nodes.load(source, indices))
-        if sparse is None:
-            for index, size in reversed(list(zip(indices, nodes.shape_of(buffer), strict=True))):
-                body = nodes.loop(index, size, body)
-        else:
-            variables = tuple(
-                SpIterVar(x, axis, False) for x, axis in zip(indices, sparse.axes, strict=True)
-            )
-            body = encode_iteration(
-                SparseIteration(self._label(f"{buffer.name}_start"), variables, body)
-            )
-        self.stmts.append(body)
+    def _pass_on(self, writers: list[Store]) -> None:
+        """Passes on the gradient of the buffer that ``writers`` compute, which is complete."""
+        is_active = [bool(self.tape.sources(store.value) & self.active) for store in writers]
+        if reducer_of(writers, self.trace, is_active) != "sum":
+            self._find_winners(writers)
+        for run in _runs(list(itertools.compress(writers, is_active))):
+            seeds = [(store.value, self._seed(store)) for store in run]
+            try:
+                found = pulled_back(self.tape, seeds, self.active)
+            except UnknownDerivative as error:
+                store = next(s for s in run if error.step in self.tape.behind(s.value))
+                raise store.refusal(str(error)) from None
+            for loads in self._sharing_a_walk(list(found), run):
+                label = self._label(f"{run[0].name}_{self.gradients[loads[0].value.source].name}")
+                updates = [self._update(load, found[load]) for load in loads]
+                self.stmts.append(nest(self.tape, run[0].walk, updates, label))
 
-    def _find_peaks(self, buffer: Var, writers: list[Store]) -> None:
-        """The forward pass may have rounded otherwise, and then no value would equal its result.
+    def _seed(self, store: Store) -> Gradient:
+        guard, seed = self._where(store), self._load(self.gradients[store.buffer], store)
+        if store.buffer not in self.results:
+            # An element that nothing used has a gradient of 0, which a NaN must not multiply.
+            is_zero = self.tape.record(seed.equal(tirx.const(0, nodes.dtype_of(seed))))
+            guard = (*guard, self.tape.record(negated(is_zero)))
+            self.nonzero_tests[guard[-1]] = is_zero
+        if store.buffer in self.ties:
+            count = self._load(self.ties[store.buffer], store)
+            guard = (*guard, self._wins(store), self.tape.record(count > 0))
+            # A count may be beyond the range of half precision.
+            dtype = "float64" if nodes.dtype_of(seed) == "float64" else "float32"
+            seed = nodes.cast(seed, dtype) / nodes.cast(count, dtype)
+        return Gradient(guard, nodes.cast(seed, nodes.dtype_of(store.value)))
 
-        The test keeps this pass scalar, like those that compare with it.
+    def _update(self, load: Step, gradient: Gradient) -> tuple[Guard, Stmt]:
+        (guard, value), indices = gradient, load.value.indices
+        if guard and guard[-1] in self.nonzero_tests and load.only_if is None:
+            # Unlike a branch, a selection can be vectorised.
+            zero = tirx.const(0, nodes.dtype_of(value))
+            guard, value = guard[:-1], tirx.Select(self.nonzero_tests[guard[-1]], zero, value)
+        total = self.gradients[load.value.source]
+        return guard, nodes.store(total, indices, nodes.load(total, indices) + value)
+
+    def _sharing_a_walk(self, loads: list[Step], run: list[Store]) -> list[list[Step]]:
+        """Gradients that scatter differently stay apart, so that each can be scheduled its way.
+
+        One alone is vectorised best, so they share a walk only to save calls of functions.
         """
-        peak = self.peaks[buffer] = self._temporary(buffer, f"{buffer.name}_peak")
-        self._fill(peak, None)
-        for store in writers:
-            stmt = rewrite.substitute(store.stmt, {buffer: peak})
-            stmt = nodes.guarded([tirx.EQ(store.value, store.value)], stmt)
-            self.stmts.append(store.around(stmt, self._label(f"{store.name}_peak")))
+        steps = self.tape.behind([store.value for store in run])
+        has_calls = any(isinstance(step.value, nodes.Call) for step in steps)
+        counters = set(counters_of(run[0].walk))
+
+        def subscripts(load: Step) -> Hashable:
+            return tuple(x if isinstance(x, Var) else str(x) for x in load.value.indices)
+
+        def pattern(load: Step) -> Hashable:
+            return frozenset(counters & set(load.value.indices))
+
+        for key in (id, subscripts, pattern)[has_calls:]:
+            groups: dict[Hashable, list[Step]] = defaultdict(list)
+            for load in loads:
+                groups[key(load)].append(load)
+            if len(groups) <= _MOST_WALKS:
+                break
+        return list(groups.values())
+
+    def _find_winners(self, writers: list[Store]) -> None:
+        """Finds each element's max or min again, and counts the values that attain it.
+
+        The forward pass may have rounded otherwise, and then no value would equal its result.
+        """
+        require_repeatable(writers, self.trace)
+        buffer = writers[0].buffer
+        peak = self.peaks[buffer] = self._temporary(buffer, "peak", 0)
+
+        def compete(store: Store) -> tuple[Guard, Stmt]:
+            # This always holds. It keeps the pass scalar, like those that compare with it.
+            test = tirx.any(store.value.equal(store.value), is_nan(store.value))
+            return (*store.guard, self.tape.record(test)), store.into(peak)
+
+        self.stmts += self._nests(writers, "_peak", compete)
+        ties = self.ties[buffer] = self._temporary(buffer, "ties", 0, "int32")
+
+        def count(store: Store) -> tuple[Guard, Stmt]:
+            is_constant, wins = self.tape.is_constant(store.value), self._wins(store)
+            if store.update is None:
+                start = tirx.Select(wins, *map(nodes.integer, (_TAKEN if is_constant else 1, 0)))
+                return store.guard, nodes.store(ties, store.indices, start)
+            so_far = nodes.load(ties, store.indices)
+            counted = tirx.min(so_far, _TAKEN) if is_constant else so_far + 1
+            return (*store.guard, wins), nodes.store(ties, store.indices, counted)
+
+        self.stmts += self._nests(writers, "_ties", count)
 
     def _wins(self, store: Store) -> Expr:
-        """Whether the store's value is the max or min that its element ends with."""
         value = nodes.cast(store.value, nodes.dtype_of(store.buffer))
-        return tirx.EQ(value, nodes.load(self.peaks[store.buffer], store.indices))
+        return self.tape.record(attains(value, self._load(self.peaks[store.buffer], store)))
 
-    def _count_ties(self, buffer: Var, writers: list[Store]) -> None:
-        ties = self.ties[buffer] = self._temporary(buffer, f"{buffer.name}_ties", "int32")
-        self._fill(ties, None)
-        for store in writers:
-            count = nodes.store(ties, store.indices, nodes.load(ties, store.indices) + 1)
-            label = self._label(f"{store.name}_ties")
-            self.stmts.append(store.around(nodes.guarded([self._wins(store)], count), label))
-
-    def _propagate(self, store: Store, buffer: Var) -> None:
-        gradient, tests = self.gradients[buffer], []
-        seed = nodes.load(self.gradients[store.buffer], store.indices)
-        if store.buffer in self.ties:
-            count = tirx.max(nodes.load(self.ties[store.buffer], store.indices), 1)
-            seed, tests = seed / nodes.cast(count, nodes.dtype_of(seed)), [self._wins(store)]
-        try:
-            found = list(terms(store.value, nodes.cast(seed, nodes.dtype_of(store.value)), buffer))
-        except ProgramError as error:
-            raise store.refusal(str(error)) from None
-        for load, own, value in found:
-            added = nodes.store(gradient, load.indices, nodes.load(gradient, load.indices) + value)
-            label = self._label(f"{store.name}_{gradient.name}")
-            self.stmts.append(store.around(nodes.guarded([*tests, *own], added), label))
-
-    def _recomputed(self, results: list[Var]) -> list[Stmt]:
+    def _recomputed(self) -> list[Stmt]:
         """The forward statements whose values the gradients read, but for the results."""
-        needed = rewrite.used_vars(self.stmts)
-        stmts: list[Stmt] = []
-        for store in reversed(self.stores):
-            if store.buffer in needed and store.buffer not in set(results):
-                require_separable(store, self.stores, self.program)
-                needed |= rewrite.read_buffers(store.inputs)
-                stmts.insert(0, store.around(store.stmt, self._label(store.name)))
-        return stmts
+        read = {step.value.source for step in self.tape.loads(self.stmts)}
+        stores = self._needed_for(read - self.results, lambda s: self._reads(s) - self.results)
+        for buffer in dict.fromkeys(store.buffer for store in stores):
+            require_repeatable([s for s in stores if s.buffer.same_as(buffer)], self.trace)
+        return self._nests(stores, "", lambda store: (store.guard, store.into(store.buffer)))
+
+
+def _runs(stores: Sequence[Store]) -> Iterator[list[Store]]:
+    """Neighbours that write one buffer in one walk."""
+    for _, run in itertools.groupby(stores, lambda s: (s.buffer.name, *map(id, s.walk))):
+        yield list(run)

@@ -1,100 +1,120 @@
 """Refuses a program in which the order of the points matters to the values."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from tvm import tirx
-
-from sparsetir._autodiff.stores import Store
-from sparsetir._tvm import nodes, rewrite
+from sparsetir._autodiff.stores import Store, counters_of, loops_of, shared_frames
+from sparsetir._autodiff.tape import negated
+from sparsetir._autodiff.tracing import Trace
+from sparsetir._tvm import nodes
 from sparsetir._tvm.nodes import Expr, Load, Var
+from sparsetir.analysis.accesses import end_of
 from sparsetir.analysis.order import carriers
-from sparsetir.ir import SparseIteration
+from sparsetir.ir.buffer import as_position
 from sparsetir.ir.program import Program
 
 
-def require_finished_reads(stores: Sequence[Store], program: Program) -> None:
+def require_finished_reads(stores: Sequence[Store], trace: Trace) -> None:
     """Then each statement can run over all its points alone, and later on read the same."""
-    for k, reader in enumerate(stores):
-        for load in rewrite.find(reader.inputs, Load):
-            for position, writer in enumerate(stores):
-                if not writer.buffer.same_as(load.source):
-                    continue
-                if position >= k or not _same_point(writer, reader, load, program):
-                    raise reader.refusal(f"it reads {load.source.name} before that is finished")
+    for reader in stores:
+        for step in trace.tape.loads(reader.inputs):
+            buffer, indices = step.value.source, step.value.indices
+            writers = (store for store in stores if store.buffer.same_as(buffer))
+            if step.version != trace.tape.versions[buffer] or not all(
+                _same_point(writer, reader, indices, trace) for writer in writers
+            ):
+                raise reader.refusal(f"it reads {buffer.name} before that is finished")
 
 
-def require_separable(store: Store, stores: Sequence[Store], program: Program) -> None:
-    """A store that runs again, over all its points at once, must leave what it left before."""
-    writers = [other for other in stores if other.buffer.same_as(store.buffer)]
+def require_repeatable(writers: Sequence[Store], trace: Trace) -> None:
+    """Stores that run again, each over all its points at once, must leave what they left before."""
     if writers[0].update is not None:
-        raise store.refusal(f"it builds on what {store.buffer.name} held before; give it a T.init")
-    for other in writers[writers.index(store) + 1 :]:
-        reducers = {s.update and s.update.reducer for s in (store, other)}
-        commute = len(reducers) == 1 and None not in reducers
-        if not commute and not _same_point(store, other, other.stmt, program):
-            raise store.refusal(f"several points may set one element of {store.buffer.name}")
-
-
-def _same_point(writer: Store, reader: Store, load: Expr, program: Program) -> bool:
-    """Whether, in the loops that they share, the two meet only within one step."""
-    shared = [a for a, b in zip(writer.frames, reader.frames, strict=False) if a is b]
-    pairs = zip(writer.indices, load.indices, strict=True)
-    common = [a if a.same_as(b) else None for a, b in pairs]
-    return all(var in _told_apart(writer, common, program) for var in _counters(shared))
-
-
-def _counters(frames: Sequence[object]) -> list[Var]:
-    loops = [frame.loop_var for frame in frames if isinstance(frame, tirx.For)]
-    return loops + [v.var for f in frames if isinstance(f, SparseIteration) for v in f.sp_iter_vars]
-
-
-def _told_apart(store: Store, indices: Sequence[Expr | None], program: Program) -> set[Var]:
-    """A coordinate may repeat, so a sparse variable needs the buffer's own axis."""
-    sparse = program.buffers.get(store.buffer)
-    axes = sparse.axes if sparse else [None] * len(indices)
-    repeating = {var.var: var.axis for var in store.variables if var.axis.is_sparse}
-    return {
-        index
-        for index, axis in zip(indices, axes, strict=True)
-        if isinstance(index, Var) and repeating.get(index, axis) is axis
-    }
-
-
-def reducer_of(writers: Sequence[Store], program: Program, is_active: Sequence[bool]) -> str:
-    """Checks that a buffer is set once, and then only updated in one way."""
-    reducers = {update.reducer for store in writers if (update := store.update)}
+        name = writers[0].buffer.name
+        raise writers[0].refusal(f"it builds on what {name} held before; give it a T.init")
     for k, store in enumerate(writers):
-        name, update = store.buffer.name, store.update
-        if update is not None and (update.reducer == "product" or len(reducers) > 1):
+        for other in writers[k + 1 :]:
+            commute = store.reducer is not None and store.reducer == other.reducer
+            if not commute and not _same_point(store, other, other.indices, trace):
+                raise _overwritten(store)
+
+
+def reducer_of(writers: Sequence[Store], trace: Trace, is_active: Sequence[bool]) -> str:
+    """Checks that each element is set once, and then only updated in one way."""
+    reducers = {store.reducer for store in writers if store.reducer}
+    for k, store in enumerate(writers):
+        name = store.buffer.name
+        if store.reducer == "product" or (store.reducer and len(reducers) > 1):
             raise store.refusal(
                 f"{name} must be reduced by sums alone, by max alone or by min alone"
             )
-        if update is not None and writers[0].update is not None:
-            raise store.refusal(f"it builds on what {name} held before; give it a T.init")
-        if update is not None:
+        if store.reducer:
             continue
         earlier = zip(writers[:k], is_active, strict=False)
-        if any(active and not _exclude(other, store) for other, active in earlier):
+        if any(active and not _exclude(other, store, trace) for other, active in earlier):
             raise store.refusal(f"it overwrites a part of {name}; store to another buffer")
-        later = [other for other in writers[k + 1 :] if other.statement == store.statement]
+        later = zip(writers[k + 1 :], is_active[k + 1 :], strict=True)
         is_reset = any(
-            other.update and not _same_point(store, other, other.stmt, program) for other in later
+            active and not _same_point(store, other, other.indices, trace)
+            for other, active in later
         )
-        if is_reset or (is_active[k] and not _is_injective(store, program)):
-            raise store.refusal(f"several points may set one element of {name}")
+        if is_reset or (is_active[k] and _differing(store, store, store.indices, trace)):
+            raise _overwritten(store)
     return next(iter(reducers), "sum")
 
 
-def _exclude(first: Store, second: Store) -> bool:
-    """Whether two stores set one element, in the two branches of a test."""
-    tests = [[f for f in store.frames if isinstance(f, Expr)] for store in (first, second)]
-    is_apart = any(isinstance(b, tirx.Not) and b.a.same_as(a) for a in tests[0] for b in tests[1])
-    return is_apart and nodes.same_indices(first.indices, second.indices)
+def _overwritten(store: Store) -> Exception:
+    return store.refusal(f"several points may set one element of {store.buffer.name}")
 
 
-def _is_injective(store: Store, program: Program) -> bool:
-    extents = [(var.var, var.axis.length) for var in store.variables]
-    extents += [(f.loop_var, f.min + f.extent) for f in store.frames if isinstance(f, tirx.For)]
-    carrying = {var for _, found in carriers(program, store.stmt, extents) for var in found}
-    carrying |= {var.var for var in store.variables if var.axis.is_sparse}
-    return not carrying - _told_apart(store, store.indices, program)
+def _same_point(writer: Store, other: Store, indices: Sequence[Expr], trace: Trace) -> bool:
+    """Whether, in the loops that they share, the two meet only within one step."""
+    shared = set(counters_of(shared_frames(writer.frames, other.frames)))
+    return not shared or not shared & _differing(writer, other, indices, trace)
+
+
+def _exclude(first: Store, second: Store, trace: Trace) -> bool:
+    """Whether no element is set by both: they are in the two branches of a test, or never meet."""
+    opposites = {trace.tape.record(negated(test)) for test in first.tests}
+    if opposites & set(second.tests) and nodes.same_indices(first.indices, second.indices):
+        return not _differing(first, first, first.indices, trace)
+    free = Var("free", "int32")
+    return free not in _differing(first, second, second.indices, trace, [free])
+
+
+def _differing(
+    writer: Store, other: Store, indices: Sequence[Expr], trace: Trace, more: Sequence[Var] = ()
+) -> set[Var]:
+    """The variables that may differ where ``other``, at ``indices``, meets the writer's element."""
+    tape, program = trace.tape, trace.program
+    extents: dict[Var, Expr | None] = dict.fromkeys(more)
+    for store in (writer, other):
+        for var in store.variables:
+            extents[var.var] = var.axis.length if program.is_bounded(var.axis) else None
+        for loop in loops_of(store.frames):
+            end = end_of(loop)
+            is_fixed = end is not None and not tape.variables([end]) & set(extents)
+            extents[loop.loop_var] = tape.opened(end) if is_fixed else None
+    counters = set(extents)
+    pair = [[tape.opened(x) for x in subscripts] for subscripts in (writer.indices, indices)]
+    if any(as_position(x) is not None for subscripts in pair for x in subscripts):
+        return counters
+    extents |= {step.symbol: None for step in tape.steps_in([*pair[0], *pair[1]])}
+    probe = nodes.store(writer.buffer, pair[0], nodes.load(writer.buffer, pair[1]))
+    meetings = carriers(program, probe, list(extents.items()))
+    found = set().union(*(differing for access, differing in meetings if not access.is_write))
+    # A coordinate may repeat, so a sparse variable needs the buffer's own axis in both.
+    found |= {var.var for var in writer.variables if var.axis.is_sparse}
+    alike = [dim for dim, index in enumerate(indices) if index.same_as(writer.indices[dim])]
+    found -= {writer.indices[dim] for dim in writer.own_dimensions(program) & set(alike)}
+    for step in tape.steps_in([indices[dim] for dim in alike if as_position(indices[dim]) is None]):
+        found -= _told_apart_by(step.value, writer, program)
+    return found & counters
+
+
+def _told_apart_by(subscript: Expr, store: Store, program: Program) -> set[Var]:
+    """The variables at whose entry of a ``distinct`` array the subscript is read."""
+    if not isinstance(subscript, Load) or subscript.source not in program.distinct():
+        return set()
+    lookup = replace(store, buffer=subscript.source, indices=tuple(subscript.indices))
+    is_own = len(lookup.own_dimensions(program)) == len(lookup.indices)
+    return set(lookup.indices) if is_own else set()

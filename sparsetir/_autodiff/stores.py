@@ -1,18 +1,19 @@
 """A program as a list of stores, each with the iterations, loops and tests around it."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tvm import tirx
 
-from sparsetir._tvm import nodes, rewrite
+from sparsetir._autodiff.tape import Guard
+from sparsetir._tvm import nodes
 from sparsetir._tvm.nodes import Expr, Stmt, Var
 from sparsetir.errors import ProgramError
 from sparsetir.ir import SparseIteration, SpIterVar
-from sparsetir.ir.iteration import decode_iteration, encode_iteration, is_iteration
+from sparsetir.ir.iteration import parent_vars
 from sparsetir.ir.program import Program
-from sparsetir.transform.reduction import Update, as_update
+from sparsetir.transform.reduction import Update
 
 # An iteration, a loop or a test.
 Frame: TypeAlias = SparseIteration | Stmt | Expr
@@ -20,101 +21,113 @@ Frame: TypeAlias = SparseIteration | Stmt | Expr
 
 @dataclass(frozen=True, eq=False)
 class Store:
-    """``statement`` numbers the top-level statement that it is in."""
+    """Its expressions are on a tape. ``value`` is what is stored, or what an update adds.
 
-    stmt: Stmt
+    ``source`` is the user's statement, and ``statement`` numbers the top-level one that it is in.
+    """
+
+    buffer: Var
+    indices: tuple[Expr, ...]
+    value: Expr
+    update: Update | None
     frames: tuple[Frame, ...]
+    source: Stmt
     statement: int
 
     @property
-    def buffer(self) -> Var:
-        return self.stmt.buffer
+    def reducer(self) -> str | None:
+        return None if self.update is None else self.update.reducer
 
     @property
-    def indices(self) -> list[Expr]:
-        return list(self.stmt.indices)
+    def walk(self) -> tuple[Frame, ...]:
+        """The frames down to the innermost iteration or loop."""
+        ends = [k + 1 for k, frame in enumerate(self.frames) if not isinstance(frame, Expr)]
+        return self.frames[: max(ends, default=0)]
 
     @property
-    def update(self) -> Update | None:
-        return as_update(self.stmt)
+    def guard(self) -> Guard:
+        """The tests at each point of the walk."""
+        return self.frames[len(self.walk) :]
 
     @property
-    def value(self) -> Expr:
-        """What is stored, or for an update what is added."""
-        return self.stmt.value if (update := self.update) is None else update.value
+    def tests(self) -> Guard:
+        return tests_of(self.frames)
 
     @property
     def variables(self) -> list[SpIterVar]:
-        return [v for f in self.frames if isinstance(f, SparseIteration) for v in f.sp_iter_vars]
+        return variables_of(self.frames)
 
     @property
     def inputs(self) -> list[Expr]:
         """The expressions that it evaluates, but for an update's own element."""
-        bounds = [x for f in self.frames if isinstance(f, tirx.For) for x in (f.min, f.extent)]
-        tests = [frame for frame in self.frames if isinstance(frame, Expr)]
-        return [self.value, *self.indices, *bounds, *tests]
+        bounds = [x for loop in loops_of(self.frames) for x in bounds_of(loop)]
+        return [self.value, *self.indices, *bounds, *self.tests]
 
     @property
     def name(self) -> str:
         return next((f.name for f in self.frames[::-1] if isinstance(f, SparseIteration)), "")
 
+    def into(self, buffer: Var) -> Stmt:
+        """The statement, with ``buffer`` in place of its own."""
+        if self.update is None:
+            return nodes.store(buffer, self.indices, self.value)
+        return self.update.applied_to(buffer, list(self.indices), self.value)
+
     def refusal(self, reason: str) -> ProgramError:
         where = f" in iteration {self.name!r}" if self.name else ""
-        text = str(self.stmt).strip().splitlines()[-1]
+        text = str(self.source).strip().splitlines()[-1]
         return ProgramError(
             f"grad cannot differentiate this statement{where}: {reason}\n    {text}"
         )
 
-    def around(self, body: Stmt, name: str) -> Stmt:
-        """``body`` at the same points. A variable is spatial if all its stores tell it apart."""
-        stores = rewrite.find(body, tirx.BufferStore)
-        pending: list[SpIterVar] = []
-
-        def closed(body: Stmt) -> Stmt:
-            variables = tuple(
-                replace(
-                    v, is_reduction=not all(rewrite.uses(list(s.indices), [v.var]) for s in stores)
-                )
-                for v in pending
-            )
-            pending.clear()
-            return encode_iteration(SparseIteration(name, variables, body)) if variables else body
-
-        for frame in reversed(self.frames):
-            if isinstance(frame, SparseIteration):
-                pending[:0] = frame.sp_iter_vars
-            elif isinstance(frame, tirx.For):
-                body = nodes.with_loop(nodes.with_kind(frame, nodes.SERIAL), body=closed(body))
-            else:
-                body = nodes.guarded([frame], closed(body))
-        return rewrite.renew(closed(body))
+    def own_dimensions(self, program: Program) -> set[int]:
+        """The dimensions that are subscripted by their axis's variable, in the row being walked."""
+        own: set[int] = set()
+        if (sparse := program.buffers.get(self.buffer)) is None:
+            return own
+        parents = parent_vars(self.variables)
+        walked = {var.var: var for var in parents}
+        named = [walked.get(index) for index in self.indices]
+        for dim, (var, above) in enumerate(zip(named, sparse._layout.parents, strict=True)):
+            if var is None or var.axis is not sparse.axes[dim]:
+                continue
+            if above is None or (
+                named[above] is parents[var] and (above in own or var.attached_to is not None)
+            ):
+                own.add(dim)
+        return own
 
 
-def stores_of(program: Program) -> list[Store]:
-    """The program must have no init, and no buffer of an inner scope."""
-    return [
-        store
-        for number, stmt in enumerate(nodes.statements(program.body))
-        for store in _under(stmt, (), number, program)
-    ]
+def tests_of(frames: Sequence[Frame]) -> Guard:
+    return tuple(frame for frame in frames if isinstance(frame, Expr))
 
 
-def _under(stmt: Stmt, frames: tuple[Frame, ...], number: int, program: Program) -> Iterator[Store]:
-    if isinstance(stmt, tirx.BufferStore):
-        yield Store(stmt, frames, number)
-        return
-    if is_iteration(stmt):
-        iteration = decode_iteration(stmt, program.axes)
-        inner = [(iteration.body, (*frames, iteration))]
-    elif isinstance(stmt, tirx.For):
-        inner = [(stmt.body, (*frames, stmt))]
-    elif isinstance(stmt, tirx.IfThenElse):
-        test = stmt.condition
-        inner = [(stmt.then_case, (*frames, test)), (stmt.else_case, (*frames, tirx.Not(test)))]
-    else:
-        kind = {"While": "a while loop", "SBlockRealize": "a block"}.get(type(stmt).__name__)
-        text = str(stmt).strip().splitlines()[0]
-        raise ProgramError(f"grad cannot differentiate {kind or 'this statement'}:\n    {text}")
-    for body, around in inner:
-        for child in nodes.statements(body):
-            yield from _under(child, around, number, program)
+def variables_of(frames: Sequence[Frame]) -> list[SpIterVar]:
+    return [v for f in frames if isinstance(f, SparseIteration) for v in f.sp_iter_vars]
+
+
+def loops_of(frames: Sequence[Frame]) -> list[Stmt]:
+    return [frame for frame in frames if isinstance(frame, tirx.For)]
+
+
+def counters_of(frames: Sequence[Frame]) -> list[Var]:
+    return [var.var for var in variables_of(frames)] + [x.loop_var for x in loops_of(frames)]
+
+
+def bounds_of(loop: Stmt) -> list[Expr]:
+    return [x for x in (loop.min, loop.extent, loop.step) if x is not None]
+
+
+def shared_frames(a: Sequence[Frame], b: Sequence[Frame]) -> list[Frame]:
+    count = next((k for k, (x, y) in enumerate(zip(a, b, strict=False)) if x is not y), len(b))
+    return list(a[:count])
+
+
+def twin(program: Program, model: Var, name: str, dtype: str | None = None) -> tuple[Program, Var]:
+    """A buffer laid out like ``model``. The caller makes it a parameter or a temporary."""
+    name, dtype = nodes.fresh_name(name, program.names()), dtype or nodes.dtype_of(model)
+    data = nodes.new_buffer(name, nodes.shape_of(model), dtype)
+    if model not in program.buffers:
+        return program, data
+    sparse = replace(program.buffers[model], data=data, default_value=None)
+    return program.update(buffers={**program.buffers, data: sparse}), data
