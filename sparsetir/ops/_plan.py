@@ -61,9 +61,9 @@ def _scheduled(recipe: Recipe, settings: tuple[Any, ...]) -> PrimFunc:
 class _Copying(Kernel):
     """A plan never edits what it binds, so no call on a GPU need look for edits."""
 
-    def bind(self, /, **given: Any) -> Kernel:  # type: ignore[override]
+    def bind(self, /, *args: Any, **given: Any) -> Kernel:
         held = {name: arrays.frozen(x) for name, x in given.items() if isinstance(x, np.ndarray)}
-        return super().bind(**given | held)
+        return super().bind(*args, **given | held)
 
 
 @functools.lru_cache(maxsize=256)
@@ -200,6 +200,10 @@ class Plan(metaclass=_Tuning):
         options = {**self._common, "config": self.config, "kernels": self._replacements}
         return type(self)(**{**self._arguments(), **options, **changes})
 
+    @functools.cached_property
+    def _deterministic_twin(self) -> "Plan":
+        return self._twin(deterministic=True)
+
     def _slots(self) -> list[Slot]:
         shapes = zip(self._inputs, self._input_shapes(), strict=True)
         return [Slot(name, shape, self.dtype) for name, shape in shapes]
@@ -227,6 +231,11 @@ class Plan(metaclass=_Tuning):
     def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
         """The shape and dtype of each array that ``_forward`` gives. torch.compile traces this."""
         raise NotImplementedError
+
+    @property
+    def _is_linear(self) -> bool:
+        """Whether ``_backward`` reads an input only for the gradients of the others."""
+        return not self._kept
 
     def _forward(self, *inputs: Any) -> list[Any]:
         """The call's result, and then whatever else ``_backward`` needs."""
@@ -269,10 +278,11 @@ class Plan(metaclass=_Tuning):
             given = self._replacements.get(role)
             if given is None:
                 given = built(*self._recipes[role], *where)
-            kernel = given if isinstance(given, Kernel) else build(given, *where)
-            if kernel.target != where[0]:
-                raise InputError(f"kernels[{role!r}] is built for {kernel.target}, not {where[0]}")
-            self._kernels[role] = watched(kernel)
+            if not isinstance(given, Kernel):
+                given = build(given, *where, deterministic=self.deterministic)
+            if given.target != where[0]:
+                raise InputError(f"kernels[{role!r}] is built for {given.target}, not {where[0]}")
+            self._kernels[role] = watched(given)
         return self._kernels[role]
 
     def _empty(self, shape: tuple[int, ...], like: Any, label: str) -> Any:

@@ -17,6 +17,7 @@ from sparsetir.runtime.signature import Buffer, Scalar
 from sparsetir.script import from_source
 from sparsetir.torch._kernels import Fixed, KernelOperator, operator_for
 from sparsetir.torch._plans import DifferentiablePlan
+from sparsetir.torch._snapshots import snapshots
 from sparsetir.torch._tensors import autocast
 from sparsetir.torch._tickets import ticket_for
 
@@ -106,7 +107,7 @@ class DifferentiableKernel:
                 raise InputError(f"{name!r} is unknown, given twice, bound already or an output")
             values[slot] = value
         tensors, sizes, reals = self._packed(values)
-        results = self._operator([*tensors, self._ticket], sizes, reals)
+        results = self._operator([*snapshots(tensors), self._ticket], sizes, reals)
         outputs = tuple(results[place] for place in self._operator.places)
         return outputs[0] if len(outputs) == 1 else outputs
 

@@ -67,7 +67,7 @@ class KernelOperator(Operator):
         others = [b for b in signature.buffers.values() if b.written and b not in self.floats]
         self.written = [*self.floats, *others]
         self.places = [self.written.index(b) for b in self.outputs]
-        self._built: dict[tuple[Any, str], Kernel] = {}
+        self._built: dict[tuple[Any, str, bool], Kernel] = {}
         if self.wrt is not None:
             self._check_replacements(self._derived(self.wrt))
         super().__init__(name)
@@ -95,12 +95,13 @@ class KernelOperator(Operator):
 
     def _kernel(self, wrt: tuple[Buffer, ...], like: Tensor, ticket: Tensor) -> Kernel:
         """With no ``wrt``, the forward kernel."""
-        key = (wrt, target_of(like))
+        target, deterministic = target_of(like), torch.are_deterministic_algorithms_enabled()
+        key = (wrt, target, deterministic)
         if key not in self._built:
             func = self.kernels.get("backward" if wrt else "forward")
             if func is None:
                 func = self._derived(wrt) if wrt else self.func
-            self._built[key] = build(func, key[1])
+            self._built[key] = build(func, target, deterministic=deterministic)
         return holder_of(ticket).bound(self._built[key])
 
     def _named(

@@ -14,7 +14,7 @@ from sparsetir.errors import SparseTIRError
 Numbers = tuple[Sequence[int], Sequence[float]]
 _OPERATORS: dict[str, "Operator"] = {}
 # An op chooses its plan on the host, uploads and waits, none of which a CUDA graph would repeat.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
+TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 class Operator(abc.ABC):
@@ -85,7 +85,7 @@ def _detached(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x.detach() if x.requires_grad else x for x in tensors]
 
 
-@torch.library.custom_op("sparsetir::forward", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("sparsetir::forward", mutates_args=(), tags=TAGS)
 def forward(name: str, tensors: list[Tensor], sizes: list[int], reals: list[float]) -> list[Tensor]:
     with _on_their_gpu(tensors):
         return _OPERATORS[name].forward(_detached(tensors), (sizes, reals))
@@ -96,7 +96,7 @@ def _results(name: str, tensors: list[Tensor], *numbers: Any) -> list[Tensor]:
     return _OPERATORS[name].results(tensors, (numbers[0], numbers[1]))
 
 
-@torch.library.custom_op("sparsetir::backward", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("sparsetir::backward", mutates_args=(), tags=TAGS)
 def backward(
     name: str,
     grads: list[Tensor],

@@ -10,6 +10,7 @@ from sparsetir.errors import InputError
 from sparsetir.ops import Plan
 from sparsetir.ops._options import DTYPES
 from sparsetir.torch._library import Numbers, Operator
+from sparsetir.torch._snapshots import snapshots
 from sparsetir.torch._tensors import autocast, require_tensor
 from sparsetir.torch._tickets import holder_of, ticket_for
 
@@ -31,7 +32,7 @@ class _AnyPlan(Operator):
         return [k for k, (_, is_kept, _) in enumerate(_unpacked(numbers)) if is_kept]
 
     def forward(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
-        return holder_of(tensors[-1])._forward(*tensors[:-1])
+        return _plan_of(tensors[-1])._forward(*tensors[:-1])
 
     def backward(
         self,
@@ -41,7 +42,13 @@ class _AnyPlan(Operator):
         needs: Sequence[bool],
         numbers: Numbers,
     ) -> Sequence[Tensor | None]:
-        return holder_of(tensors[-1])._backward(grads[0], tensors[:-1], kept, needs[:-1])
+        return _plan_of(tensors[-1])._backward(grads[0], tensors[:-1], kept, needs[:-1])
+
+
+def _plan_of(ticket: Tensor) -> Plan:
+    plan = holder_of(ticket)
+    is_too_loose = torch.are_deterministic_algorithms_enabled() and not plan.deterministic
+    return plan._deterministic_twin if is_too_loose else plan
 
 
 def _unpacked(numbers: Numbers) -> list[tuple[Any, bool, list[int]]]:
@@ -67,7 +74,7 @@ class DifferentiablePlan:
         sizes: list[int] = []
         for k, (shape, name) in enumerate(plan._results(*inputs)):
             sizes += [DTYPES.index(name), int(k in plan._kept), len(shape), *shape]
-        return _OPERATOR([*inputs, self._ticket], sizes)[0]
+        return _OPERATOR([*snapshots(inputs, plan._is_linear), self._ticket], sizes)[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DifferentiablePlan, (self.plan,)

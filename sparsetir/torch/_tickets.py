@@ -18,21 +18,23 @@ class _Ticket(np.ndarray):
     holder: Any
 
 
-_TICKETS: "weakref.WeakValueDictionary[int, _Ticket]" = weakref.WeakValueDictionary()
+_HOLDERS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+# A holder keeps its number, so that a copy of a ticket serves for as long as the holder lives.
+_NUMBERS: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 # A random start keeps a ticket that was saved by another process from naming something here.
-_NUMBERS = itertools.count(int.from_bytes(os.urandom(7)))
+_FRESH_NUMBERS = itertools.count(int.from_bytes(os.urandom(7)))
 
 
 def ticket_for(holder: Any) -> Tensor:
-    number = next(_NUMBERS)
-    ticket = _TICKETS[number] = np.array([number]).view(_Ticket)
-    ticket.holder = holder
+    number = _NUMBERS.setdefault(holder, next(_FRESH_NUMBERS))
+    ticket = np.array([number]).view(_Ticket)
+    ticket.holder = _HOLDERS[number] = holder
     # Under inference mode it would be a tensor that autograd refuses to save.
     with torch.inference_mode(False):
         return torch.from_numpy(ticket)
 
 
 def holder_of(ticket: Tensor) -> Any:
-    if (found := _TICKETS.get(int(ticket))) is None:
+    if (found := _HOLDERS.get(int(ticket))) is None:
         raise SparseTIRError("the plan of this call is gone, or belongs to another process")
-    return found.holder
+    return found

@@ -13,12 +13,9 @@ from sparsetir.torch._plan_cache import PLANS
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def test_no_op_may_enter_a_cuda_graph():
-    names = [name for name in torch._C._dispatch_get_all_op_names() if "sparsetir::" in name]
-    assert "sparsetir::forward" in names
-    for name in names:
-        op = getattr(torch.ops.sparsetir, name.partition("::")[2]).default
-        assert torch.Tag.cudagraph_unsafe in op.tags
+@pytest.mark.parametrize("name", ["forward", "backward", "structure"])
+def test_no_op_that_works_on_the_host_may_enter_a_cuda_graph(name):
+    assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.sparsetir, name).default.tags
 
 
 @needs_gpu

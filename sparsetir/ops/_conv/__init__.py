@@ -168,7 +168,8 @@ class SparseConv(Plan):
         if 1 not in self._kept:
             return [self(*inputs)]
         linear = self._run(self._without_activation, *inputs)
-        return [self._gradients.activated(linear), linear]
+        is_replaced = "conv" in self._replacements
+        return [self(*inputs) if is_replaced else self._gradients.activated(linear), linear]
 
     def _backward(
         self, grad: Any, inputs: Sequence[Any], kept: Sequence[Any], needs: Sequence[bool]

@@ -108,6 +108,10 @@ class SparsePool(Plan):
     def _results(self, *inputs: Any) -> list[tuple[tuple[int, ...], str]]:
         return [((self._out_rows, self.channels), self.dtype)]
 
+    @property
+    def _is_linear(self) -> bool:
+        return self.mode != "max"
+
     def _backward(
         self, grad: Any, inputs: Sequence[Any], kept: Sequence[Any], needs: Sequence[bool]
     ) -> list[Any]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from sparsetir.errors import InputError
 from sparsetir.formats._entries import ids
 from sparsetir.ops._options import choice, count
+from sparsetir.torch._snapshots import snapshot
 from sparsetir.torch._tensors import require_tensor
 from sparsetir.torch.nn._attention_masks import Mask, cached, copied
 from sparsetir.torch.nn._attention_operators import ATTENTION, PAIRINGS, ROTATION
@@ -94,7 +95,7 @@ class SparseMultiheadAttention(torch.nn.Module):
         if indptr is not None and not isinstance(indptr, Tensor):
             indptr = _as_tensor(indptr)
         # A copy, since the backward pass finds its plan by the content.
-        cuts = [] if indptr is None else [indptr.clone()]
+        cuts = [] if indptr is None else [snapshot(indptr)]
 
         batch = x if x.ndim == 3 else x[None]
         q = self.q_proj(batch).unflatten(-1, (self.num_heads, self.head_dim))

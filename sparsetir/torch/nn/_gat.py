@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sparsetir.errors import InputError
 from sparsetir.ops._options import count
+from sparsetir.torch._snapshots import structure_ticket
 from sparsetir.torch._tensors import require_tensor
 from sparsetir.torch.nn import _graph_parts as parts
 from sparsetir.torch.nn._gat_operator import ATTEND
@@ -84,7 +85,7 @@ class GATConv(nn.Module):
         edges, (sources, targets) = parts.checked_edges(edge_index), parts.both(x, "x")
         features, src, dst = self._projected(sources, targets, size)
         looped = min(src.shape[0], dst.shape[0]) if self.add_self_loops else 0
-        tensors = [edges, features.unflatten(1, (self.heads, -1)), src, dst]
+        tensors = [features.unflatten(1, (self.heads, -1)), src, dst]
         has_bias = edge_attr is not None and self.lin_edge is not None
         if has_bias:
             tensors.append(self._edge_scores(edges, edge_attr, dst.shape[0], looped).to(src.dtype))
@@ -94,7 +95,8 @@ class GATConv(nn.Module):
             tensors.append(nn.functional.dropout(ones, self.dropout, inplace=True))
         loops = Loops.REPLACED if self.add_self_loops else Loops.KEPT
         flags = [1 if flag else 0 for flag in (has_bias, has_dropout, return_attention_weights)]
-        results = ATTEND(tensors, [loops.value, looped, *flags], [self.negative_slope])
+        switches = [edges.shape[1], loops.value, looped, *flags]
+        results = ATTEND([*tensors, structure_ticket([edges])], switches, [self.negative_slope])
 
         out = results[0].flatten(1) if self.concat else results[0].mean(1)
         if self.res is not None and targets is not None:
@@ -133,7 +135,7 @@ class GATConv(nn.Module):
         if self.add_self_loops:
             if isinstance(self.fill_value, str):
                 reduce = parts.reducer(self.fill_value)
-                fill = OVER_EDGES.apply([edges, attributes], rows, reduce)[:looped]
+                fill = OVER_EDGES.apply([edges], [attributes], rows, reduce)[:looped]
             else:
                 fill = torch.as_tensor(
                     self.fill_value, dtype=attributes.dtype, device=attributes.device

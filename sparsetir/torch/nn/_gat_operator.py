@@ -8,14 +8,15 @@ from torch import Tensor
 from sparsetir.ops._gat import Edges, GraphAttention, Inputs, Settings
 from sparsetir.ops._options import options_of
 from sparsetir.torch._library import Numbers, Operator
-from sparsetir.torch._plan_cache import PLANS
 from sparsetir.torch._tensors import target_of
+from sparsetir.torch._tickets import holder_of
 from sparsetir.torch.nn._graph import Layout, graph_of
 
 
 class Switches(NamedTuple):
     """The operator's sizes. ``loops`` and ``looped`` are those of a ``Layout``."""
 
+    edges: int
     loops: int
     looped: int
     has_bias: int
@@ -24,16 +25,18 @@ class Switches(NamedTuple):
 
 
 class _Attend(Operator):
-    """Takes ``edge_index`` and those ``Inputs`` that are switched on. The one real is the slope.
+    """Takes those ``Inputs`` that are switched on, and the graph's ticket. The real is the slope.
 
     Gives the result, then the weights if they are shown, then the peaks and the totals.
     """
 
+    has_ticket = True
+
     def results(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
-        (edges, x, _, dst, *_), switches = tensors, Switches(*numbers[0])
+        (x, _, dst, *_), switches = tensors, Switches(*numbers[0])
         shapes = [dst.shape, dst.shape]
         if switches.shows_weights:
-            shapes.insert(0, (edges.shape[1] + switches.looped, x.shape[1]))
+            shapes.insert(0, (switches.edges + switches.looped, x.shape[1]))
         return [x.new_empty((dst.shape[0], *x.shape[1:])), *map(dst.new_empty, shapes)]
 
     def differentiable_results(self, numbers: Numbers) -> int:
@@ -59,18 +62,18 @@ class _Attend(Operator):
     ) -> Sequence[Tensor | None]:
         plan, inputs = _prepared(tensors, Switches(*numbers[0]))
         packed = [grad.contiguous() for grad in grads]
-        return [None, *plan.backward(packed, inputs, list(kept), numbers[1][0])]
+        return plan.backward(packed, inputs, list(kept), numbers[1][0])
 
 
 def _prepared(tensors: Sequence[Tensor], switches: Switches) -> tuple[GraphAttention, Inputs]:
-    edge_index, x, src, dst, *extras = tensors
-    structure, target = PLANS.structure(edge_index), target_of(x)
-    layout = Layout(len(dst), len(src), *switches[:2])
+    x, src, dst, *extras, ticket = tensors
+    structure, target = holder_of(ticket), target_of(x)
+    layout = Layout(len(dst), len(src), switches.loops, switches.looped)
     graph, options = graph_of(structure, layout), options_of(x.dtype, target, True)
     edges = structure.get(
         (Edges, layout, target), lambda: Edges(*graph, options.on_gpu), lambda _: graph.plan_bytes
     )
-    settings = Settings(x.shape[1], x.shape[2], options, edges.idtype, *map(bool, switches[2:]))
+    settings = Settings(x.shape[1], x.shape[2], options, edges.idtype, *map(bool, switches[3:]))
     plan = structure.get(
         (layout, settings, x.device), lambda: GraphAttention(edges, settings, target), lambda _: 0
     )

@@ -56,10 +56,10 @@ class GCNConv(nn.Module):
         if weights is not None:
             return self._weighted(x.to(parts.sum_dtype(x)), edges, weights).to(x.dtype)
         if not self.normalize:
-            return OVER_NEIGHBOURS.apply([edges, x], x.shape[0], "sum")
+            return OVER_NEIGHBOURS.apply([edges], [x], x.shape[0], "sum")
         # PyG too leaves the loops of an unweighted graph at 1, even if `improved`.
         loops = Loops.REPLACED if self.add_self_loops else Loops.KEPT
-        return NORMALISED.apply([edges, x], x.shape[0], "sum", loops.value)
+        return NORMALISED.apply([edges], [x], x.shape[0], "sum", loops.value)
 
     def _weighted(self, x: Tensor, edges: Tensor, weights: Tensor) -> Tensor:
         if require_tensor(weights, "edge_weight").shape not in (
@@ -75,7 +75,7 @@ class GCNConv(nn.Module):
             loops = Loops.PREFERRED
 
         def product(dense: Tensor) -> Tensor:
-            return WEIGHTED.apply([edges, dense, weights], nodes, "sum", loops.value)
+            return WEIGHTED.apply([edges], [dense, weights], nodes, "sum", loops.value)
 
         if not self.normalize:
             return product(x)

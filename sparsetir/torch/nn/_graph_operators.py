@@ -13,25 +13,30 @@ from sparsetir.ops import SpMM
 from sparsetir.ops._spmm import REDUCERS
 from sparsetir.runtime.cuda import in_use
 from sparsetir.torch._library import Numbers, Operator
-from sparsetir.torch._plan_cache import PLANS, Structure
+from sparsetir.torch._plan_cache import Structure
+from sparsetir.torch._snapshots import snapshots, structure_ticket
 from sparsetir.torch._tensors import options_for
+from sparsetir.torch._tickets import holder_of
 from sparsetir.torch.nn._graph import Layout, ends_of, graph_of, plan_bytes
 
 
 class Planned(Operator):
     """Runs the plan that ``make(structure, inputs, rows, reduce, *settings)`` gives.
 
-    The first ``structures`` tensors are the structure, and the others the plan's inputs. The
-    result has ``rows`` rows, and is as wide as the input at ``like``.
+    The last tensor is the structure's ticket, and the others are the plan's inputs. The result has
+    ``rows`` rows, and is as wide as the input at ``like``.
     """
 
-    def __init__(
-        self, name: str, make: Callable[..., Any], structures: int = 1, like: int = 0
-    ) -> None:
-        super().__init__(name)
-        self._make, self._structures, self._like = make, structures, structures + like
+    has_ticket = True
 
-    def apply(self, tensors: Sequence[Tensor], rows: int, reduce: str, *settings: int) -> Tensor:
+    def __init__(self, name: str, make: Callable[..., Any], like: int = 0) -> None:
+        super().__init__(name)
+        self._make, self._like = make, like
+
+    def apply(
+        self, graph: list[Tensor], inputs: list[Tensor], rows: int, reduce: str, *settings: int
+    ) -> Tensor:
+        tensors = [*snapshots(inputs, reduce in ("sum", "mean")), structure_ticket(graph)]
         return self(tensors, [rows, REDUCERS.index(reduce), *settings])[0]
 
     def results(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
@@ -42,7 +47,7 @@ class Planned(Operator):
         return (0,) if REDUCERS[numbers[0][1]] in ("max", "min") else ()
 
     def forward(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
-        return self._plan(tensors, numbers)._forward(*tensors[self._structures :])
+        return self._plan(tensors, numbers)._forward(*tensors[:-1])
 
     def backward(
         self,
@@ -52,20 +57,16 @@ class Planned(Operator):
         needs: Sequence[bool],
         numbers: Numbers,
     ) -> Sequence[Tensor | None]:
-        plan, first = self._plan(tensors, numbers), self._structures
-        return [None] * first + plan._backward(grads[0], tensors[first:], kept, needs[first:])
+        return self._plan(tensors, numbers)._backward(grads[0], tensors[:-1], kept, needs[:-1])
 
     def _plan(self, tensors: Sequence[Tensor], numbers: Numbers) -> Any:
-        structure, inputs = (
-            PLANS.structure(*tensors[: self._structures]),
-            tensors[self._structures :],
-        )
+        structure, inputs = holder_of(tensors[-1]), tensors[:-1]
         rows, reduce, *settings = numbers[0]
         shapes, x = [x.shape for x in inputs], inputs[0]
         return structure.get(
             (self.name, *numbers[0], *shapes, x.device, *options_for(x).values()),
             lambda: self._make(structure, inputs, rows, REDUCERS[reduce], *settings),
-            lambda _: plan_bytes(tensors[0].shape[-1], rows, len(x)),
+            lambda _: plan_bytes(structure.tensors[0].shape[-1], rows, len(x)),
         )
 
 

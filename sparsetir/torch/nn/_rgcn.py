@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from sparsetir.errors import InputError
 from sparsetir.ops._options import count
+from sparsetir.torch._snapshots import snapshot
 from sparsetir.torch._tensors import require_tensor
 from sparsetir.torch.nn import _graph_parts as parts
 from sparsetir.torch.nn._rgcn_operators import FROM_GROUPS, INTO_GROUPS, OVER_IDS, OVER_RELATIONS
@@ -80,7 +81,7 @@ class RGCNConv(nn.Module):
             out = out + parts.checked_features(targets, self._widths[1]) @ self.root
         elif self.root is not None:
             ids = parts.checked_ids(targets, targets.shape[:1], "x", "nodes")
-            out = out + nn.functional.embedding(ids.long(), self.root)
+            out = out + nn.functional.embedding(snapshot(ids).long(), self.root)
         return out if self.bias is None else out + self.bias
 
     def _weights(self) -> Tensor:
@@ -97,21 +98,21 @@ class RGCNConv(nn.Module):
         x, weights = parts.as_operands(x, weights)
         nodes, reduce, operator = (targets, x.shape[0]), self._reduce, OVER_RELATIONS
         if reduce in ("max", "min"):
-            x = INTO_GROUPS.apply([*graph, x], graph[1].shape[0], reduce, *nodes, len(weights))
+            x = INTO_GROUPS.apply(graph, [x], graph[1].shape[0], reduce, *nodes, len(weights))
             reduce, operator = "sum", FROM_GROUPS
         # The operator has one set of nodes, which is both its sources and its targets.
         rows = torch.sym_max(x.shape[0], targets)
         if x.shape[0] != rows:
             x = nn.functional.pad(x, (0, 0, 0, rows - x.shape[0]))
-        return operator.apply([*graph, x, weights], rows, reduce, *nodes)[:targets]
+        return operator.apply(graph, [x, weights], rows, reduce, *nodes)[:targets]
 
     def _of_ids(self, graph: list[Tensor], ids: Tensor, targets: int) -> Tensor:
         if self.num_blocks is not None or self._reduce in ("max", "min"):
             named = f"aggr={self.aggr!r}" if self.num_blocks is None else "num_blocks"
             raise InputError(f"{named} needs x to hold features, and does not support ids or None")
         parts.checked_ids(ids, ids.shape[:1], "x", "nodes")
-        tensors = [*graph, ids, self._weights().flatten(0, 1)]
-        return OVER_IDS.apply(tensors, targets, self._reduce, self.num_relations)
+        weights = self._weights().flatten(0, 1)
+        return OVER_IDS.apply([*graph, ids], [weights], targets, self._reduce, self.num_relations)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, num_relations={self.num_relations}"

@@ -94,7 +94,7 @@ def _over_ids(
     return spmm_for(weight, entries, "sum", edges.shares() if reduce == "mean" else None)
 
 
-OVER_RELATIONS = Planned("over_relations", _OverRelations, structures=2, like=1)
-INTO_GROUPS = Planned("into_groups", _into_groups, structures=2)
-FROM_GROUPS = Planned("from_groups", _from_groups, structures=2, like=1)
-OVER_IDS = Planned("over_ids", _over_ids, structures=3)
+OVER_RELATIONS = Planned("over_relations", _OverRelations, like=1)
+INTO_GROUPS = Planned("into_groups", _into_groups)
+FROM_GROUPS = Planned("from_groups", _from_groups, like=1)
+OVER_IDS = Planned("over_ids", _over_ids)

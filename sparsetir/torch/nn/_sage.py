@@ -54,7 +54,7 @@ class SAGEConv(nn.Module):
             sources = self.lin(sources).relu()
 
         def joined(x: Tensor) -> Tensor:
-            return OVER_NEIGHBOURS.apply([edges, x], rows, self._reduce)
+            return OVER_NEIGHBOURS.apply([edges], [x], rows, self._reduce)
 
         out = self.lin_l(parts.over_nodes(joined, sources))
         if self.lin_r is not None and targets is not None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from sparsetir.errors import InputError
 from sparsetir.formats._entries import from_csr, index_type
 from sparsetir.ops._options import count
+from sparsetir.torch._snapshots import snapshots, structure_ticket
 from sparsetir.torch._tensors import require_tensor
 from sparsetir.torch.nn._graph_parts import as_operands, optional_parameter
 from sparsetir.torch.nn._sparse_linear_operator import MULTIPLY
@@ -88,7 +89,8 @@ class SparseLinear(nn.Module):
         if require_tensor(x, "x").shape[-1:] != (self.in_features,):
             raise InputError(f"x must have shape [..., {self.in_features}], not {list(x.shape)}")
         samples, values = as_operands(x.reshape(-1, self.in_features), self.values)
-        out = MULTIPLY([self.indptr, self.indices, samples, values])[0]
+        ticket = structure_ticket([self.indptr, self.indices])
+        (out,) = MULTIPLY([*snapshots([samples, values], True), ticket], [self.out_features])
         out = out if self.bias is None else out + self.bias.to(out.dtype)
         return out.view(*x.shape[:-1], self.out_features)
 

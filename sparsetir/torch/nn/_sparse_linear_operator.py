@@ -8,8 +8,8 @@ from torch import Tensor
 from sparsetir.formats._entries import from_csr
 from sparsetir.ops import SpMM
 from sparsetir.torch._library import Numbers, Operator
-from sparsetir.torch._plan_cache import PLANS
 from sparsetir.torch._tensors import options_for
+from sparsetir.torch._tickets import holder_of
 from sparsetir.torch.nn._graph_operators import spmm_for
 from sparsetir.torch.nn._graph_parts import sum_dtype
 
@@ -19,14 +19,18 @@ _RUN_ON_CPU, _RUN_ON_GPU = 128, 2048
 
 
 class _Multiply(Operator):
-    """Takes CSR's ``indptr`` and ``indices``, ``x`` as ``[samples, in_features]``, and values."""
+    """Takes ``x`` as ``[samples, in_features]``, values, and the ticket of their CSR structure.
+
+    The one size is ``out_features``.
+    """
+
+    has_ticket = True
 
     def results(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
-        indptr, _, x, _ = tensors
-        return [x.new_empty((x.shape[0], indptr.shape[0] - 1))]
+        return [tensors[0].new_empty((tensors[0].shape[0], numbers[0][0]))]
 
     def forward(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
-        (out,), (x, values) = self.results(tensors, numbers), tensors[2:]
+        (out,), (x, values) = self.results(tensors, numbers), tensors[:2]
         for run, plan in _runs(tensors):
             _put(out[run], plan(_turned(x[run], plan.feat), values))
         return [out]
@@ -39,26 +43,26 @@ class _Multiply(Operator):
         needs: Sequence[bool],
         numbers: Numbers,
     ) -> Sequence[Tensor | None]:
-        x, values = tensors[2:]
-        grad_x = x.new_empty(x.shape if needs[2] else 0)
+        x, values = tensors[:2]
+        grad_x = x.new_empty(x.shape if needs[0] else 0)
         grad_values = values.new_zeros(values.shape, dtype=sum_dtype(values))
         for run, plan in _runs(tensors):
             grad, part = _turned(grads[0][run], plan.feat), _turned(x[run], plan.feat)
-            of_x, of_values = plan._backward(grad, (part, values), (), needs[2:])
-            if needs[2]:
+            of_x, of_values = plan._backward(grad, (part, values), (), needs[:2])
+            if needs[0]:
                 _put(grad_x[run], of_x)
-            if needs[3]:
+            if needs[1]:
                 grad_values += of_values
-        return [None, None, grad_x, grad_values.to(values.dtype)]
+        return [grad_x, grad_values.to(values.dtype)]
 
 
 def _runs(tensors: Sequence[Tensor]) -> Iterator[tuple[slice, SpMM]]:
-    structure, x = PLANS.structure(*tensors[:2]), tensors[2]
-    shape, longest = (len(tensors[0]) - 1, x.shape[1]), _RUN_ON_CPU if x.is_cpu else _RUN_ON_GPU
+    structure, x = holder_of(tensors[-1]), tensors[0]
+    indptr, indices = structure.tensors
+    shape, longest = (len(indptr) - 1, x.shape[1]), _RUN_ON_CPU if x.is_cpu else _RUN_ON_GPU
 
     def plan_for(width: int) -> SpMM:
         def make() -> SpMM:
-            indptr, indices = structure.tensors
             entries = from_csr(shape, indptr, indices, ("indptr", "indices"))
             return spmm_for(x.new_empty(0, width), entries, "sum")
 
