@@ -1,71 +1,87 @@
-"""The on-disk cache of compiled files."""
+"""The on-disk cache. It only saves time, so no fault of its own is an error."""
 
-import atexit
 import contextlib
-import functools
-import hashlib
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from sparsetir._toolchain.files import cache_root, digest, replacing
+from sparsetir._toolchain.scratch import in_scratch
 from sparsetir.errors import ToolchainError
 
 _LAYOUT = "v1"
 _DEFAULT_MEGABYTES = 2048
-# Another process may be about to load an entry that it has just found or made.
 _GRACE_SECONDS = 120
+
+# What the disk would not take, so that this process at least makes it only once.
+_unstored: dict[Path, bytes] = {}
 
 
 def cache_folder(name: str = _LAYOUT) -> Path:
-    """In ``$SPARSETIR_CACHE_DIR`` or the user's cache; a temporary one if that is read-only."""
-    root = os.environ.get("SPARSETIR_CACHE_DIR")
-    if not root:
-        base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        root = os.path.join(base, "sparsetir")
-    folder = Path(root).absolute() / name
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return folder
-    return _scratch_folder(name)
+    """It need not exist."""
+    return cache_root() / name
 
 
-def is_scratch(folder: Path) -> bool:
-    """Whether the compile cache's folder is a temporary stand-in."""
-    return folder.name != _LAYOUT
-
-
-@functools.cache
-def _scratch_folder(name: str) -> Path:
-    folder = tempfile.mkdtemp(prefix=f"sparsetir-{name}-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
-
-
-def cached_file(key: Iterable[str], suffix: str, produce: Callable[[Path], object]) -> Path:
-    """The file that belongs to ``key``, made by ``produce(path)`` unless a sound one exists.
+def cached(key: Iterable[str], suffix: str, produce: Callable[[Path], object]) -> bytes:
+    """What belongs to ``key``, which ``produce(path)`` writes unless a sound entry exists.
 
     ``produce`` may leave other files beside ``path``; they are removed. An entry's name holds
-    the digest of its content, so a damaged one is noticed, and it appears by one rename, so
-    several processes may race for it.
+    the digest of its content, so a damaged one is noticed.
     """
-    folder = cache_folder() / _digest("\0".join(key).encode())
+    folder = cache_folder() / digest("\0".join(key).encode())
+    if (found := _unstored.get(folder) or _sound_entry(folder, suffix)) is not None:
+        return found
+
+    def work(scratch: Path) -> bytes:
+        produce(made := scratch / f"kernel{suffix}")
+        return made.read_bytes()
+
+    with contextlib.suppress(OSError):
+        _make_room(folder.parent)
+    data = in_scratch(work)
+    if not _write(folder / (digest(data) + suffix), data):
+        _unstored[folder] = data
+    return data
+
+
+def read(path: Path) -> bytes | None:
+    """What ``store`` was given, unless it is lost."""
+    with contextlib.suppress(OSError):
+        return _unstored.get(path) or (path.read_bytes() if path.is_file() else None)
+    return None
+
+
+def store(path: Path, data: bytes) -> None:
+    if not _write(path, data):
+        _unstored[path] = data
+
+
+def _sound_entry(folder: Path, suffix: str) -> bytes | None:
     with contextlib.suppress(OSError):
         os.utime(folder)
-    for entry in folder.glob(f"*{suffix}"):
-        with contextlib.suppress(OSError):
-            if entry.name == _digest(entry.read_bytes()) + suffix:
-                return entry
-            entry.unlink()
-    _make_room(folder.parent)
-    folder.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="partial-", dir=folder) as scratch:
-        made = Path(scratch) / f"kernel{suffix}"
-        produce(made)
-        return made.replace(folder / (_digest(made.read_bytes()) + suffix))
+    with contextlib.suppress(OSError):
+        for entry in folder.glob(f"*{suffix}"):
+            if (data := read(entry)) is not None and entry.name == digest(data) + suffix:
+                return data
+    return None
+
+
+def _write(path: Path, data: bytes) -> bool:
+    """By one rename, so several processes may race for it. Clears what damage left in its way."""
+    try:
+        for folder in path.parents:
+            if cache_root() in folder.parents and folder.is_file():
+                folder.unlink()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            shutil.rmtree(path)
+        with replacing(path) as partial:
+            partial.write_bytes(data)
+    except OSError:
+        return False
+    return True
 
 
 def size_limit() -> int:
@@ -95,7 +111,3 @@ def _make_room(root: Path) -> None:
             break
         shutil.rmtree(folder, ignore_errors=True)
         total -= size
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]

@@ -67,6 +67,11 @@ def run_tool(command: Sequence[str | Path], env: dict[str, str] | None = None) -
     return done.stdout
 
 
+def run_compiler(command: Sequence[str | Path], output: Path) -> str:
+    """Its temporaries go beside ``output``, where there is known to be room."""
+    return run_tool([*command, "-o", output], {"TMPDIR": str(output.parent)})
+
+
 @functools.cache
 def tool_version(tool: Path) -> str:
     """The tool's own version text, for cache keys."""

@@ -1,10 +1,21 @@
-"""Writes a file so that readers see all of it or none of it."""
+"""Where the cache lies, and how a file gets into it whole."""
 
 import contextlib
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+
+
+def cache_root() -> Path:
+    """``$SPARSETIR_CACHE_DIR``, or a folder in the user's cache."""
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("SPARSETIR_CACHE_DIR") or Path(base, "sparsetir")).absolute()
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 @contextlib.contextmanager

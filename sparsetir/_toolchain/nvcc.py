@@ -8,12 +8,18 @@ import sys
 from pathlib import Path
 
 from sparsetir._toolchain.architectures import capability
-from sparsetir._toolchain.cache import cached_file
-from sparsetir._toolchain.compilers import cuda_tools, find_cxx, run_tool, tool_version
+from sparsetir._toolchain.cache import cached
+from sparsetir._toolchain.compilers import (
+    cuda_tools,
+    find_cxx,
+    run_compiler,
+    run_tool,
+    tool_version,
+)
 from sparsetir.errors import ToolchainError
 
 
-def compile_library(source: str, arch: str, ffi: Path | None = None) -> Path:
+def compile_library(source: str, arch: str, ffi: Path | None = None) -> bytes:
     """A shared library with the kernels and their launcher, which tvm_ffi can load.
 
     ``ffi`` holds tvm_ffi's include/ and lib/, on a machine where it is not installed.
@@ -24,13 +30,13 @@ def compile_library(source: str, arch: str, ffi: Path | None = None) -> Path:
     return _compile(source, arch, ".so", flags, ffi)
 
 
-def compile_cubin(source: str, arch: str) -> Path:
+def compile_cubin(source: str, arch: str) -> bytes:
     return _compile(source, arch, ".cubin", ["-cubin"])
 
 
 def assembler_report(source: str, arch: str) -> str:
     """What ptxas says of each kernel's registers and memory."""
-    return _compile(source, arch, ".txt", ["-cubin", "-Xptxas", "-v"]).read_text(encoding="utf-8")
+    return _compile(source, arch, ".txt", ["-cubin", "-Xptxas", "-v"]).decode()
 
 
 def choose_nvcc(arch: str) -> Path:
@@ -85,18 +91,18 @@ def _architectures(nvcc: Path) -> list[str]:
 
 def _compile(
     source: str, arch: str, suffix: str, flags: list[str], ffi: Path | None = None
-) -> Path:
+) -> bytes:
     nvcc, ffi = choose_nvcc(arch), ffi or ffi_folder()
     flags = ["-std=c++17", "-O3", f"-arch={arch}", f"-I{ffi / 'include'}", *flags]
 
     def produce(path: Path) -> None:
         unit = path.with_suffix(".cu")
         unit.write_text(source, encoding="utf-8")
-        printed = run_tool([nvcc, "-ccbin", find_cxx(), unit, *flags, "-o", path])
+        printed = run_compiler([nvcc, "-ccbin", find_cxx(), unit, *flags], path)
         if suffix == ".txt":
             path.write_text(printed, encoding="utf-8")
 
-    return cached_file([tool_version(nvcc), *flags, source], suffix, produce)
+    return cached([tool_version(nvcc), *flags, source], suffix, produce)
 
 
 def ffi_folder() -> Path:

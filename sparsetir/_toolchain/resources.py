@@ -4,10 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from sparsetir._toolchain.architectures import multiprocessor, reserved_shared_memory
 from sparsetir._toolchain.compilers import find_cuda_tool, run_tool
 from sparsetir._toolchain.nvcc import assembler_report, compile_cubin
+from sparsetir._toolchain.scratch import in_scratch
 
 _WARP = 32
 _REGISTERS_PER_QUARTER = 16384
@@ -75,9 +77,14 @@ class Resources:
 
 def resources_of(source: str, arch: str) -> Resources:
     disassembler = {"NVDISASM_PATH": str(find_cuda_tool("nvdisasm").parent)}
-    listing = run_tool(
-        [find_cuda_tool("cuobjdump"), "-sass", compile_cubin(source, arch)], disassembler
-    )
+    cubin = compile_cubin(source, arch)
+
+    def disassemble(folder: Path) -> str:
+        (file := folder / "kernel.cubin").write_bytes(cubin)
+        command: list[str | Path] = [find_cuda_tool("cuobjdump"), "-sass", file]
+        return run_tool(command, {**disassembler, "TMPDIR": str(folder)})
+
+    listing = in_scratch(disassemble)
     code = _sections(listing, r"Function : (\w+)")
     reports = _sections(assembler_report(source, arch), r"Compiling entry function '(\w+)'")
     dynamic = dynamic_shared_memory(source)

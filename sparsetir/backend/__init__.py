@@ -35,7 +35,7 @@ def build(
         if arch is not None:
             raise InputError(f"arch names a GPU, but the target is {target!r}")
         artifact, library = cpu_artifact(func, deterministic)
-        executor = NativeExecutor(library.read_bytes(), artifact.source, "cpu", needs_of(None))
+        executor = NativeExecutor(library, artifact.source, "cpu", needs_of(None))
         # Loaded now, so that a fault shows here, and a first call is as quick as the next.
         _ = executor.entry
         return Kernel(artifact.signature, executor)

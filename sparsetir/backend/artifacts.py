@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tvm import ir, tirx
 
-from sparsetir._toolchain.cache import cached_file
+from sparsetir._toolchain.cache import cached
 from sparsetir._tvm import codegen
 from sparsetir.backend.cpu import lower_for_cpu
 from sparsetir.backend.cpu.linking import link
@@ -39,7 +39,7 @@ class Artifact:
     machine_code: bytes = b""
 
 
-def cpu_artifact(func: tirx.PrimFunc, deterministic: bool = False) -> tuple[Artifact, Path]:
+def cpu_artifact(func: tirx.PrimFunc, deterministic: bool = False) -> tuple[Artifact, bytes]:
     """The artifact, and its shared library."""
 
     def generate(function: LoopFunction, folder: Path) -> Artifact:
@@ -101,8 +101,7 @@ def _cached(
         path.write_text(json.dumps(fields), encoding="utf-8")
 
     key = [_compiler_digest(), machine, str(deterministic), ir.save_json(func)]
-    path = cached_file(key, ".json", produce)
-    signature, source, code = json.loads(path.read_text(encoding="utf-8"))
+    signature, source, code = json.loads(cached(key, ".json", produce))
     return Artifact(Signature.from_json(signature), source, base64.b64decode(code))
 
 

@@ -1,7 +1,6 @@
 """Makes a plan, and measures what that costs."""
 
 import gc
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,9 +16,9 @@ def planned(
     """`make(**options)` runs twice. The second finds its kernels built, so it only plans."""
     if device.is_untimed:
         return make(**device.plan_options), None
-    cached = set(os.listdir(cache_folder()))
+    cached = set(cache_folder().glob("*"))
     first = _timed(make, operands, device)[1]
-    is_warm = cached.issuperset(os.listdir(cache_folder()))
+    is_warm = cached.issuperset(cache_folder().glob("*"))
     gc.collect()  # A plan left in a cycle would lend its structure to the next.
     plan, second = _timed(make, operands, device)
     return plan, Setup(second, max(first - second, 0.0), is_warm)

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from sparsetir import __version__
-from sparsetir._toolchain.cache import cache_folder, is_scratch, size_limit
+from sparsetir._toolchain.cache import cache_folder, size_limit
 from sparsetir._toolchain.compilers import find_cuda_tool, find_cxx, run_tool, tool_version
+from sparsetir._toolchain.scratch import in_scratch
 from sparsetir.errors import SparseTIRError, ToolchainError
 
 _EXIT_FAULT = 1
@@ -78,8 +79,8 @@ def _tvm() -> str:
 
 
 def _openmp() -> str:
-    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
-        source, program = Path(folder, "threads.c"), Path(folder, "threads")
+    def run(folder: Path) -> str:
+        source, program = folder / "threads.c", folder / "threads"
         source.write_text(_OPENMP_PROGRAM, encoding="utf-8")
         try:
             run_tool([find_cxx(), "-x", "c", "-fopenmp", source, "-o", program])
@@ -89,6 +90,8 @@ def _openmp() -> str:
                 f"{error}. Install g++ with libgomp (on Debian and Ubuntu: apt-get install g++), "
                 "or set CXX to a compiler that has OpenMP"
             ) from None
+
+    return in_scratch(run)
 
 
 def _nvcc() -> str:
@@ -121,11 +124,15 @@ def _gpu() -> str:
 
 def _cache() -> str:
     folder, size = cache_folder(), 0
-    if is_scratch(folder):
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
+            trial.write(b"trial")
+    except OSError as error:
         raise ToolchainError(
-            "its folder cannot be written, so every process compiles anew. "
+            f"its folder cannot be written ({error.strerror}), so every process compiles anew. "
             "Set SPARSETIR_CACHE_DIR to one that can"
-        )
+        ) from None
     for path in folder.glob("*/*"):
         with contextlib.suppress(OSError):  # Another process may be making room.
             size += path.stat().st_size

@@ -1,19 +1,30 @@
 """Runs a kernel from a shared library."""
 
 import functools
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from sparsetir._toolchain.cache import cached_file
+from sparsetir._toolchain.scratch import load_library
 from sparsetir.errors import SparseTIRError, ToolchainError
 from sparsetir.runtime.executor import Executor
 
 ENTRY = "run"
 
 
+def _load_entry(path: str) -> Callable[..., Any]:
+    try:
+        import tvm_ffi
+
+        return tvm_ffi.load_module(path)[ENTRY]
+    except ImportError as error:
+        raise ToolchainError(f"the compiled kernel could not be loaded: {error}") from error
+    except RuntimeError as error:
+        # Nothing may run from some folders, so another is worth a try.
+        raise OSError(f"the compiled kernel could not be loaded: {error}") from error
+
+
 class NativeExecutor(Executor):
-    """It keeps the library's bytes, and so outlives its file in the cache."""
+    """``code`` is the library's bytes."""
 
     def __init__(self, code: bytes, source: str, device: str, needs: dict[str, Any]) -> None:
         self._code, self._source, self._needs = code, source, needs
@@ -28,14 +39,7 @@ class NativeExecutor(Executor):
 
     @functools.cached_property
     def entry(self) -> Callable[..., Any]:
-        try:
-            import tvm_ffi
-
-            key = ["library", hashlib.sha256(self._code).hexdigest()]
-            library = cached_file(key, ".so", lambda path: path.write_bytes(self._code))
-            return tvm_ffi.load_module(str(library))[ENTRY]
-        except (RuntimeError, OSError, ImportError) as error:
-            raise ToolchainError(f"the compiled kernel could not be loaded: {error}") from error
+        return load_library(self._code, _load_entry)
 
     def run(self, args: list[Any]) -> None:
         entry = self.entry

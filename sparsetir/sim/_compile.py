@@ -1,18 +1,21 @@
 """Builds the engine once, and each CUDA file against it."""
 
+import ctypes
 import functools
 import platform
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from sparsetir._toolchain.cache import cached_file
-from sparsetir._toolchain.compilers import find_cxx, run_tool, tool_version
+from sparsetir._toolchain.cache import cached
+from sparsetir._toolchain.compilers import find_cxx, run_compiler, tool_version
+from sparsetir._toolchain.files import digest
+from sparsetir._toolchain.forks import fork_safe_lock
+from sparsetir._toolchain.scratch import load_library
 from sparsetir.sim._outline import declaration_macros, kernel_table
 
 _INCLUDE = Path(__file__).parent / "include"
 _ENGINE = Path(__file__).parent / "engine"
-_ENGINE_BUILD_LOCK = threading.Lock()
+_ENGINE_BUILD_LOCK = fork_safe_lock()
 
 _LIBRARY_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-fvisibility=hidden")
 # Fibers switch stacks behind the back of a shadow stack.
@@ -48,8 +51,8 @@ _EMPTY_HEADERS = (
 )
 
 
-def compile_source(source: str) -> Path:
-    """The library of ``source``, instrumented and linked against the engine."""
+def compile_source(source: str) -> bytes:
+    """The library of ``source``, instrumented and linked against the engine, which this loads."""
     cxx = find_cxx()
     engine = _compile_engine(cxx)
     unit = (
@@ -66,22 +69,28 @@ def compile_source(source: str) -> Path:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
         flags = [*_SOURCE_FLAGS, f"-I{_INCLUDE}", f"-I{folder}"]
-        run_tool([cxx, *flags, folder / "unit.cc", engine, "-lgcc", "-o", library])
+        (folder / "engine.so").write_bytes(engine)
+        run_compiler([cxx, *flags, folder / "unit.cc", folder / "engine.so", "-lgcc"], library)
 
-    # The library finds the engine by this path, which also changes with the engine's content.
-    key = [*_build_key(cxx, _SOURCE_FLAGS), str(engine), unit, source]
-    return cached_file(key, ".so", produce)
+    key = [*_build_key(cxx, _SOURCE_FLAGS), digest(engine), unit, source]
+    return cached(key, ".so", produce)
 
 
-def _compile_engine(cxx: Path) -> Path:
+def _compile_engine(cxx: Path) -> bytes:
+    key = _build_key(cxx, _ENGINE_FLAGS)
+    # By this name a source's library finds the engine that is loaded, which needs no file.
+    name = f"-Wl,-soname,sparsetir-sim-{digest(repr(key).encode())}.so"
+
     def produce(library: Path) -> None:
         # As one unit it builds sooner, and the checks are inlined into the hooks.
         unit = library.with_name("engine.cc")
         unit.write_text("".join(f'#include "{cc.name}"\n' for cc in sorted(_ENGINE.glob("*.cc"))))
-        run_tool([cxx, *_ENGINE_FLAGS, "-iquote", _ENGINE, unit, "-o", library])
+        run_compiler([cxx, *_ENGINE_FLAGS, name, "-iquote", _ENGINE, unit], library)
 
     with _ENGINE_BUILD_LOCK:
-        return cached_file(_build_key(cxx, _ENGINE_FLAGS), ".so", produce)
+        engine = cached([*key, name], ".so", produce)
+        load_library(engine, ctypes.CDLL)
+    return engine
 
 
 def _build_key(cxx: Path, flags: Sequence[str]) -> list[str]:

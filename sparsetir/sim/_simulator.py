@@ -1,9 +1,10 @@
 """A CUDA file, loaded for simulation."""
 
 import ctypes
-import threading
 from collections.abc import Sequence
 
+from sparsetir._toolchain.forks import fork_safe_lock
+from sparsetir._toolchain.scratch import load_library
 from sparsetir.errors import SimulationError, ToolchainError
 from sparsetir.sim._abi import pack_arguments, pack_regions
 from sparsetir.sim._compile import compile_source
@@ -12,20 +13,20 @@ from sparsetir.sim._profile import Profile
 from sparsetir.sim._region import Region
 
 # The engine keeps its state in globals, which every simulator shares.
-_ENGINE_LOCK = threading.Lock()
+_ENGINE_LOCK = fork_safe_lock()
 
 
 class Simulator:
     """Compiles a CUDA file whose host launcher is the tvm_ffi function ``run``."""
 
     def __init__(self, source: str) -> None:
-        path = compile_source(source)
+        code = compile_source(source)
         try:
             # The library's constructor calls into the engine.
             with _ENGINE_LOCK:
-                library = ctypes.CDLL(str(path))
+                library = load_library(code, ctypes.CDLL)
             self._launcher = library["__tvm_ffi_run"]
-        except (OSError, AttributeError) as error:
+        except AttributeError as error:
             raise ToolchainError(f"the simulator could not load the source: {error}") from error
         self._kernels = library["sim_kernels"]
         self._run, self._counts = library["sim_run"], library["sim_counts"]

@@ -4,7 +4,6 @@ Neither a tensor's address nor its version counter would do: both stay as they a
 edited through ``.data`` or ``.numpy()``. So a lookup compares it with a kept copy.
 """
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -13,12 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsetir._toolchain.forks import fork_safe_lock
 from sparsetir.runtime.arrays import same_memory
 
 Made = TypeVar("Made")
 
 # A plan holds about this many copies of its structure: sorted, transposed, and their orders.
 _COPIES_IN_A_PLAN = 2
+_LOCK = fork_safe_lock()
 
 
 class Structure:
@@ -59,7 +60,6 @@ class PlanCache:
 
     def __init__(self, most_plans: int = 256, most_bytes: int = 2**30) -> None:
         self.most_plans, self.most_bytes = most_plans, most_bytes
-        self._lock = threading.Lock()
         self._plans: OrderedDict[tuple[Structure, Hashable], tuple[Any, int]] = OrderedDict()
         # How many plans each structure has.
         self._structures: OrderedDict[Structure, int] = OrderedDict()
@@ -72,7 +72,7 @@ class PlanCache:
         """The one object that stands for arrays of these shapes, types, devices and contents."""
         tensors = [_contiguous(array) for array in arrays]
         kind = _kind(tensors)
-        with self._lock:
+        with _LOCK:
             alike = [known for known in reversed(self._structures) if known.kind == kind]
         for known in alike:
             if all(map(_equal, known.tensors, tensors)):
@@ -90,13 +90,13 @@ class PlanCache:
         return self.structure(*arrays).get(settings, make, weigh)
 
     def clear(self) -> None:
-        with self._lock:
+        with _LOCK:
             self._plans.clear()
             self._structures.clear()
             self.nbytes = 0
 
     def _find(self, structure: Structure, settings: Hashable) -> tuple[Any, int] | None:
-        with self._lock:
+        with _LOCK:
             found = self._plans.get((structure, settings))
             if found is not None:
                 self._plans.move_to_end((structure, settings))
@@ -104,7 +104,7 @@ class PlanCache:
             return found
 
     def _add(self, structure: Structure, settings: Hashable, made: Any, nbytes: int) -> None:
-        with self._lock:
+        with _LOCK:
             if (structure, settings) in self._plans:
                 return
             others = self._structures.pop(structure, 0)

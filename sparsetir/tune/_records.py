@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from sparsetir._toolchain import cache
 from sparsetir._toolchain.cache import cache_folder
-from sparsetir._toolchain.files import replacing
 from sparsetir.formats import Format
 from sparsetir.formats._entries import Entries, entries_of
 from sparsetir.runtime import cuda, hardware
@@ -67,8 +67,8 @@ def _path_of(key: Mapping[str, Any]) -> Path:
 
 def find(key: Mapping[str, Any]) -> Record | None:
     """A damaged file counts as none."""
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        stored = json.loads(_path_of(key).read_bytes())
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        stored = json.loads(cache.read(_path_of(key)) or b"")
         if (stored["version"], stored["key"]) == (VERSION, key):
             return Record(**stored["record"])
     return None
@@ -78,6 +78,4 @@ def store(key: Mapping[str, Any], record: Record) -> None:
     text = json.dumps(
         {"version": VERSION, "key": key, "record": dataclasses.asdict(record)}, indent=1
     )
-    # A full disk should not cost the caller the result.
-    with contextlib.suppress(OSError), replacing(_path_of(key)) as partial:
-        partial.write_text(text, encoding="utf-8")
+    cache.store(_path_of(key), text.encode())

@@ -49,4 +49,4 @@ def test_links_the_source_that_is_simulated():
     kernel = st.build(func, "cuda", arch="sm_80")
     assert kernel.target == "cuda"
     assert kernel.source == st.build(func, "cuda-sim").source
-    assert b"__tvm_ffi_run\0" in compile_library(kernel.source, "sm_80").read_bytes()
+    assert b"__tvm_ffi_run\0" in compile_library(kernel.source, "sm_80")

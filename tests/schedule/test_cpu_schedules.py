@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import sparsetir as st
+from sparsetir._toolchain.scratch import load_library
 from sparsetir.backend.artifacts import cpu_artifact
 from tests.kernels import garbage
 from tests.kernels.snippets import floats, ints
@@ -80,8 +81,8 @@ def test_whole_tiles_are_peeled_from_the_last(feat, rng):
 def test_tvm_cannot_replace_the_launcher():
     sch = lowered(SPMM)
     sch.parallel(sch.get_loops("spmm0")[0])
-    artifact, path = cpu_artifact(sch.mod["main"])
-    library = ctypes.CDLL(str(path))
+    artifact, code = cpu_artifact(sch.mod["main"])
+    library = load_library(code, ctypes.CDLL)
     assert "__TVMBackendParallelLaunch" in artifact.source
     assert hasattr(library, "__tvm_ffi_run")
     assert not hasattr(library, "__TVMBackendParallelLaunch")

@@ -143,7 +143,8 @@ def test_the_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
 
     def entry(name):
         cache._next_survey.clear()
-        return cache.cached_file([name], ".bin", lambda path: path.write_bytes(bytes(400_000)))
+        cache.cached([name], f".{name}", lambda path: path.write_bytes(bytes(400_000)))
+        return next(tmp_path.rglob(f"*.{name}"))
 
     paths = [entry(name) for name in "abcd"]
     assert all(path.exists() for path in paths)

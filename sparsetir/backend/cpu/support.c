@@ -1,10 +1,15 @@
 /* What TVM's CPU code calls. It is linked into each kernel, which then needs no TVM to run.
  * The threads are OpenMP's, which torch shares: two pools would fight over the cores. */
 
+#define _GNU_SOURCE
 #include <omp.h>
 #include <pthread.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 /* More tasks than threads, so that a few long rows do not leave the other threads idle. */
 enum { TASKS_PER_THREAD = 16 };
@@ -16,14 +21,30 @@ typedef struct {
 
 typedef int (*Task)(int number, TaskGroup* group, void* closure);
 
-/* OpenMP's threads do not survive a fork, and a child that waited for them would hang. */
 static int is_forked;
 static void note_fork(void) { is_forked = 1; }
-__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(0, 0, note_fork); }
+
+/* Only Linux knows of a fork before this library was loaded: it is a flag of the process. */
+__attribute__((constructor)) static void watch_forks(void) {
+  enum { FORKED_WITHOUT_EXEC = 0x40 };
+  pthread_atfork(0, 0, note_fork);
+  FILE* file = fopen("/proc/self/stat", "re");
+  if (!file) return;
+  char text[256] = {0};
+  unsigned flags = 0;
+  /* The process's name, in parentheses, may hold any character. */
+  char* fields = fread(text, 1, sizeof text - 1, file) ? strrchr(text, ')') : 0;
+  if (fields) sscanf(fields, ") %*c %*d %*d %*d %*d %*d %u", &flags);
+  if (flags & FORKED_WITHOUT_EXEC) note_fork();
+  fclose(file);
+}
+
+/* The thread that forked would wait for its team, which stayed in the parent. Others start anew. */
+static int may_have_lost_threads(void) { return is_forked && syscall(SYS_gettid) == getpid(); }
 
 static int launch(Task task, void* closure, int requested) {
   (void)requested;
-  int threads = is_forked || omp_in_parallel() ? 1 : omp_get_max_threads();
+  int threads = may_have_lost_threads() || omp_in_parallel() ? 1 : omp_get_max_threads();
   TaskGroup group = {0, threads == 1 ? 1 : threads * TASKS_PER_THREAD};
   if (threads == 1) return task(0, &group, closure);
 

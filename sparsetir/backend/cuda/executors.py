@@ -65,7 +65,7 @@ def check_fit(name: str, source: str, arch: str) -> None:
 
 class GpuExecutor(NativeExecutor):
     def __init__(self, source: str, arch: str) -> None:
-        super().__init__(compile_library(source, arch).read_bytes(), source, "cuda", needs_of(arch))
+        super().__init__(compile_library(source, arch), source, "cuda", needs_of(arch))
         self.arch = arch
 
     def resources(self) -> Resources:

@@ -1,7 +1,6 @@
 """Neighbour maps: for each output site and tap, the input site there."""
 
 import functools
-import threading
 import weakref
 import zlib
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from tvm.tirx import PrimFunc
 
+from sparsetir._toolchain.forks import fork_safe_lock
 from sparsetir.formats._padding import Runs
 from sparsetir.ops._conv import program
 from sparsetir.ops._conv.geometry import Geometry, checked_sites, is_sorted, steps_of, weighted_sum
@@ -23,7 +23,7 @@ from sparsetir.runtime.arrays import freeze, frozen, unfrozen
 _SPARSENESS = 4
 
 _maps: "weakref.WeakValueDictionary[Any, NeighbourMap]" = weakref.WeakValueDictionary()
-_maps_lock = threading.Lock()
+_maps_lock = fork_safe_lock()
 
 
 class NeighbourMap:
