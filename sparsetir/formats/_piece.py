@@ -1,5 +1,6 @@
 """One piece of a format, with its arrays."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,6 +31,13 @@ class Piece:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @functools.cached_property
+    def has_repeats(self) -> bool:
+        """Whether two entries share a slot of a tile."""
+        is_taken = np.zeros(self.size, bool)
+        is_taken[self.arrays[SLOTS]] = True
+        return np.count_nonzero(is_taken) < self.arrays[SLOTS].size
+
     def counts(self) -> dict[str, int]:
         """The values of the rule's size parameters."""
         found = {}
@@ -55,13 +63,11 @@ class Piece:
                     f"{built.name}, but this matrix has {level.width}"
                 )
         slots = signature.keywords.get(SLOTS + suffix)
-        if slots is not None and slots.name in signature.distinct:
-            found = flat[SLOTS]
-            if np.unique(found).size < found.size:
-                raise InputError(
-                    f"the matrix repeats an entry, and {signature.name} needs the repeats apart, "
-                    "but a tile sums them; sum them first, or choose a format without tiles"
-                )
+        if slots is not None and slots.name in signature.distinct and self.has_repeats:
+            raise InputError(
+                f"the matrix repeats an entry, and {signature.name} needs the repeats apart, "
+                "but a tile sums them; sum them first, or choose a format without tiles"
+            )
         return given
 
     def values(self, in_row_order: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
@@ -22,7 +23,7 @@ from sparsetir.ops._attention.kernels import (
 )
 from sparsetir.ops._attention.program import BLOCK
 from sparsetir.ops._options import Options, choice, count, dtype_name
-from sparsetir.ops._plan import Common, Plan, renamed
+from sparsetir.ops._plan import Common, Plan, Recipe, renamed
 from sparsetir.runtime import Kernel
 from sparsetir.runtime.arrays import empty, frozen, is_tensor
 from sparsetir.runtime.views import view_of
@@ -36,8 +37,7 @@ _WIDEST_GPU_HEAD = 128
 class SparseAttention(Plan):
     """Each query attends to the keys at which ``mask`` stores an entry, whatever its value.
 
-    ``format`` is "csr", "bsr" or "auto". In blocks, as in dense attention, an Inf or NaN in ``V``
-    reaches the queries that the mask hides it from.
+    ``format`` is "csr", "bsr" or "auto", and changes no result beyond rounding.
     """
 
     operator = "sparse_attention"
@@ -66,19 +66,17 @@ class SparseAttention(Plan):
         self._entries, self.shape, self.nnz = entries, entries.shape, entries.nnz
         self._is_free = format == "auto"
         self.format = _format_for(entries, format, self.head_dim, self._options)
-        self._structure: dict[str, Any] = {
-            "indptr": entries.indptr,
-            "indices": entries.indices,
-            "nnz": entries.nnz,
-        }
-        if self.format == "bsr":
-            self._structure = _blocks_of(entries, self._options.accumulator)
         sizes = (self.heads, self.kv_heads, self.head_dim)
-        idtype = self._structure["indices"].dtype.name
-        self._settings = Settings(*sizes, self._options, idtype, self.format == "bsr")
-        self._define("attention", scheduled, self._settings)
-        self._define("_query_gradients", scheduled_for_queries, self._settings)
-        self._define("_key_gradients", scheduled_for_keys, self._settings)
+        self._settings = by_entries = Settings(*sizes, self._options, entries.idtype, False)
+        passes = [by_entries]
+        if self.format == "bsr":
+            self._blocks = _blocks_of(entries, self._options.accumulator)
+            idtype = self._blocks["indices"].dtype.name
+            self._settings = Settings(*sizes, self._options, idtype, True)
+            passes = [self._settings, replace(by_entries, mends=True)]
+        self._define_passes("attention", scheduled, passes)
+        self._define_passes("_query_gradients", scheduled_for_queries, passes)
+        self._define_passes("_key_gradients", scheduled_for_keys, passes)
         self._ready("attention")
 
     def __call__(self, Q: Any, K: Any, V: Any, out: Any = None, workspace: Any = None) -> Any:
@@ -88,7 +86,8 @@ class SparseAttention(Plan):
         if out is None:
             out = self._empty((self.shape[0], self.heads, self.head_dim), Q, "Q")
         try:
-            self._with_structure(Q=Q, K=K, V=V, Out=out)
+            for kernel in self._with_structure:
+                kernel(Q=Q, K=K, V=V, Out=out)
         except InputError as error:
             raise renamed(error, Out="out") from None
         return out
@@ -115,38 +114,56 @@ class SparseAttention(Plan):
         for name in ("Peaks", "Norms", "Means"):
             shared[name] = empty((self.shape[0] * self.heads,), self._options.accumulator, grad)
         dQ, dK, dV = self._empty((self.shape[0], self.heads, self.head_dim), Q, "Q"), None, None
-        self._for_queries(Out=kept[0], dQ=dQ, **shared)
+        for kernel in self._for_queries:
+            kernel(Out=kept[0], dQ=dQ, **shared)
         if needs[1] or needs[2]:
             shape = (self.shape[1], self.kv_heads, self.head_dim)
             dK, dV = self._empty(shape, K, "K"), self._empty(shape, V, "V")
-            self._for_keys(dK=dK, dV=dV, **shared)
+            for kernel in self._for_keys:
+                kernel(dK=dK, dV=dV, **shared)
         return [found if need else None for found, need in zip((dQ, dK, dV), needs, strict=True)]
 
-    def _bound(self, kernel: Kernel, **changed: Any) -> Kernel:
-        structure = {**self._structure, **changed}
-        return kernel.bind(rows=self.shape[0], cols=self.shape[1], scale=self.scale, **structure)
+    def _define_passes(self, role: str, recipe: Recipe, passes: Sequence[Settings]) -> None:
+        for name, settings in zip((role, _mend_of(role)), passes, strict=False):
+            self._define(name, recipe, settings)
+
+    def _bound(self, role: str, kernel: Callable[[str], Kernel]) -> list[Kernel]:
+        """The kernels that do a role's job, one after the other."""
+        (rows, cols), entries, found = self.shape, self._entries, []
+        for name in filter(self._recipes.__contains__, (role, _mend_of(role))):
+            (settings,) = self._recipes[name][1]
+            structure = {"indptr": entries.indptr, "indices": entries.indices, "nnz": entries.nnz}
+            structure = self._blocks if settings.in_blocks else structure
+            if role == "_key_gradients":
+                columns = -(-cols // BLOCK) if settings.in_blocks else cols
+                structure = structure | _transposed(structure, columns)
+            found.append(kernel(name).bind(rows=rows, cols=cols, scale=self.scale, **structure))
+        return found
 
     @functools.cached_property
-    def _for_queries(self) -> Kernel:
-        return self._bound(self._kernel("_query_gradients"))
+    def _for_queries(self) -> list[Kernel]:
+        return self._bound("_query_gradients", self._kernel)
 
     @functools.cached_property
-    def _for_keys(self) -> Kernel:
-        columns = -(-self.shape[1] // BLOCK) if self.format == "bsr" else self.shape[1]
-        return self._bound(self._kernel("_key_gradients"), **_transposed(self._structure, columns))
+    def _for_keys(self) -> list[Kernel]:
+        return self._bound("_key_gradients", self._kernel)
 
     @functools.cached_property
-    def _with_structure(self) -> Kernel:
-        return self._bound(self._kernel("attention"))
+    def _with_structure(self) -> list[Kernel]:
+        return self._bound("attention", self._kernel)
 
     def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
-        return self._bound(kernel("attention")).workspace_size
+        return sum(each.workspace_size for each in self._bound("attention", kernel))
 
     def _arguments(self) -> dict[str, Any]:
         own = {
             key: getattr(self, key) for key in ("heads", "head_dim", "kv_heads", "scale", "format")
         }
         return {"mask": Format(self._entries, np.ones(self.nnz, bool), []), **own}
+
+
+def _mend_of(role: str) -> str:
+    return f"_mend_{role.lstrip('_')}"
 
 
 def _format_for(entries: Entries, format: str, head_dim: int, options: Options) -> str:

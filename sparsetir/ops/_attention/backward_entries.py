@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from tvm.tirx import PrimFunc
 
-from sparsetir.ops._attention.program import below_peak, normalised
+from sparsetir.ops._attention.program import below_peak, normalised, spoilt_by
+from sparsetir.ops._mending import doubts
 from sparsetir.script import tir as T
 
 if TYPE_CHECKING:
@@ -20,7 +21,8 @@ def query_gradients(settings: "Settings") -> PrimFunc:
     idtype, size = settings.idtype, getattr(T, settings.idtype)
     dtype, sums = settings.options.dtype, settings.options.accumulator
     heads, kv_heads, dim = settings.heads, settings.kv_heads, settings.head_dim
-    group, real = heads // kv_heads, getattr(T, sums)
+    group, real, mends = heads // kv_heads, getattr(T, sums), settings.mends
+    of_query = settings.of_query
 
     @T.prim_func
     def query_gradients(
@@ -52,47 +54,54 @@ def query_gradients(settings: "Settings") -> PrimFunc:
         Out = T.match_sparse_buffer(out, (Query, Head, Dim), dtype)
         dOut = T.match_sparse_buffer(d_out, (Query, Head, Dim), dtype)
         dQ = T.match_sparse_buffer(d_q, (Query, Head, Dim), dtype)
-        Peaks = T.match_sparse_buffer(peaks, (Query, Head), sums)
-        Norms = T.match_sparse_buffer(norms, (Query, Head), sums)
-        Means = T.match_sparse_buffer(means, (Query, Head), sums)
+        Peaks = T.match_sparse_buffer(peaks, of_query(Query, Head), sums)
+        Norms = T.match_sparse_buffer(norms, of_query(Query, Head), sums)
+        Means = T.match_sparse_buffer(means, of_query(Query, Head), sums)
         with T.sp_iter([Query, Head], "SS", "owner") as [i, h]:
-            Total = T.alloc_buffer((dim,), sums, scope="local")
-            Peak = T.alloc_buffer((1,), sums, scope="local")
-            Weight = T.alloc_buffer((1,), sums, scope="local")
-            Mean = T.alloc_buffer((1,), sums, scope="local")
-            Peak[0] = T.min_value(sums)
-            Weight[0] = 0.0
-            Mean[0] = 0.0
-            with T.sp_iter([Dim], "S", "start") as [d]:
-                Total[d] = 0.0
-            with T.sp_iter([Dim], "R", "mean") as [d]:
-                Mean[0] += T.cast(dOut[i, h, d], sums) * T.cast(Out[i, h, d], sums)
-            with T.sp_iter([Seen], "R", "key") as [j]:
-                Score = T.alloc_buffer((1,), sums, scope="local")
-                Slope = T.alloc_buffer((1,), sums, scope="local")
-                Kept = T.alloc_buffer((1,), sums, scope="local")
-                Share = T.alloc_buffer((1,), sums, scope="local")
-                Score[0] = 0.0
-                Slope[0] = 0.0
-                with T.sp_iter([Dim], "R", "score") as [d]:
-                    Score[0] += T.cast(Q[i, h, d], sums) * T.cast(K[j, h // group, d], sums)
-                with T.sp_iter([Dim], "R", "slope") as [d]:
-                    Slope[0] += T.cast(dOut[i, h, d], sums) * T.cast(V[j, h // group, d], sums)
-                Score[0] = Score[0] * scale
-                # One of the two exponentials is always 1.
-                Kept[0] = T.exp(T.min(Score[0], Peak[0]) - T.max(Score[0], Peak[0]))
-                Share[0] = T.Select(Score[0] > Peak[0], T.cast(1, sums), Kept[0])
-                Kept[0] = T.Select(Score[0] > Peak[0], Kept[0], T.cast(1, sums))
-                Peak[0] = T.max(Peak[0], Score[0])
-                Weight[0] = Weight[0] * Kept[0] + Share[0]
-                Slope[0] = Share[0] * (Slope[0] - Mean[0])
-                with T.sp_iter([Dim], "S", "mix") as [d]:
-                    Total[d] = Total[d] * Kept[0] + Slope[0] * T.cast(K[j, h // group, d], sums)
-            with T.sp_iter([Dim], "S", "finish") as [d]:
-                dQ[i, h, d] = T.cast(normalised(Total[d] * scale, Weight[0], sums), dtype)
-            Peaks[i, h] = Peak[0]
-            Norms[i, h] = normalised(T.cast(1, sums), Weight[0], sums)
-            Means[i, h] = Mean[0]
+            Doubts = T.alloc_buffer((1,), "int32", scope="local")
+            if mends:
+                Doubts[0] = 0
+                with T.sp_iter([Dim], "R", "check") as [d]:
+                    Doubts[0] += doubts(dQ[i, h, d], sums)
+            if Doubts[0] > 0 if mends else True:
+                Total = T.alloc_buffer((dim,), sums, scope="local")
+                Peak = T.alloc_buffer((1,), sums, scope="local")
+                Weight = T.alloc_buffer((1,), sums, scope="local")
+                Mean = T.alloc_buffer((1,), sums, scope="local")
+                Peak[0] = T.min_value(sums)
+                Weight[0] = 0.0
+                Mean[0] = 0.0
+                with T.sp_iter([Dim], "S", "start") as [d]:
+                    Total[d] = 0.0
+                with T.sp_iter([Dim], "R", "mean") as [d]:
+                    Mean[0] += T.cast(dOut[i, h, d], sums) * T.cast(Out[i, h, d], sums)
+                with T.sp_iter([Seen], "R", "key") as [j]:
+                    Score = T.alloc_buffer((1,), sums, scope="local")
+                    Slope = T.alloc_buffer((1,), sums, scope="local")
+                    Kept = T.alloc_buffer((1,), sums, scope="local")
+                    Share = T.alloc_buffer((1,), sums, scope="local")
+                    Score[0] = 0.0
+                    Slope[0] = 0.0
+                    with T.sp_iter([Dim], "R", "score") as [d]:
+                        Score[0] += T.cast(Q[i, h, d], sums) * T.cast(K[j, h // group, d], sums)
+                    with T.sp_iter([Dim], "R", "slope") as [d]:
+                        Slope[0] += T.cast(dOut[i, h, d], sums) * T.cast(V[j, h // group, d], sums)
+                    Score[0] = Score[0] * scale
+                    # One of the two exponentials is always 1.
+                    Kept[0] = T.exp(T.min(Score[0], Peak[0]) - T.max(Score[0], Peak[0]))
+                    Share[0] = T.Select(Score[0] > Peak[0], T.cast(1, sums), Kept[0])
+                    Kept[0] = T.Select(Score[0] > Peak[0], Kept[0], T.cast(1, sums))
+                    Peak[0] = T.max(Peak[0], Score[0])
+                    Weight[0] = Weight[0] * Kept[0] + Share[0]
+                    Slope[0] = Share[0] * (Slope[0] - Mean[0])
+                    with T.sp_iter([Dim], "S", "mix") as [d]:
+                        Total[d] = Total[d] * Kept[0] + Slope[0] * T.cast(K[j, h // group, d], sums)
+                Weight[0] = spoilt_by(Peak[0], Weight[0], sums)
+                with T.sp_iter([Dim], "S", "finish") as [d]:
+                    dQ[i, h, d] = T.cast(normalised(Total[d] * scale, Weight[0], sums), dtype)
+                Peaks[of_query(i, h)] = Peak[0]
+                Norms[of_query(i, h)] = normalised(T.cast(1, sums), Weight[0], sums)
+                Means[of_query(i, h)] = Mean[0]
 
     return query_gradients
 
@@ -101,7 +110,8 @@ def key_gradients(settings: "Settings") -> PrimFunc:
     idtype, size = settings.idtype, getattr(T, settings.idtype)
     dtype, sums = settings.options.dtype, settings.options.accumulator
     heads, kv_heads, dim = settings.heads, settings.kv_heads, settings.head_dim
-    group, real = heads // kv_heads, getattr(T, sums)
+    group, real, mends = heads // kv_heads, getattr(T, sums), settings.mends
+    of_query = settings.of_query
 
     @T.prim_func
     def key_gradients(
@@ -134,34 +144,42 @@ def key_gradients(settings: "Settings") -> PrimFunc:
         dOut = T.match_sparse_buffer(d_out, (Query, Head, Dim), dtype)
         dK = T.match_sparse_buffer(d_k, (Key, KeyHead, Dim), dtype)
         dV = T.match_sparse_buffer(d_v, (Key, KeyHead, Dim), dtype)
-        Peaks = T.match_sparse_buffer(peaks, (Query, Head), sums)
-        Norms = T.match_sparse_buffer(norms, (Query, Head), sums)
-        Means = T.match_sparse_buffer(means, (Query, Head), sums)
+        Peaks = T.match_sparse_buffer(peaks, of_query(Query, Head), sums)
+        Norms = T.match_sparse_buffer(norms, of_query(Query, Head), sums)
+        Means = T.match_sparse_buffer(means, of_query(Query, Head), sums)
         with T.sp_iter([Key, KeyHead], "SS", "owner") as [j, h]:
-            KeyTotal = T.alloc_buffer((dim,), sums, scope="local")
-            ValueTotal = T.alloc_buffer((dim,), sums, scope="local")
-            with T.sp_iter([Dim], "S", "start") as [d]:
-                KeyTotal[d] = 0.0
-                ValueTotal[d] = 0.0
-            with T.sp_iter([Seeing, Group], "RR", "query") as [i, g]:
-                Score = T.alloc_buffer((1,), sums, scope="local")
-                Slope = T.alloc_buffer((1,), sums, scope="local")
-                Share = T.alloc_buffer((1,), sums, scope="local")
-                Score[0] = 0.0
-                Slope[0] = 0.0
-                with T.sp_iter([Dim], "R", "score") as [d]:
-                    Score[0] += T.cast(Q[i, h * group + g, d], sums) * T.cast(K[j, h, d], sums)
-                with T.sp_iter([Dim], "R", "slope") as [d]:
-                    Slope[0] += T.cast(dOut[i, h * group + g, d], sums) * T.cast(V[j, h, d], sums)
-                Share[0] = Norms[i, h * group + g] * below_peak(
-                    Score[0] * scale, Peaks[i, h * group + g]
-                )
-                Slope[0] = Share[0] * (Slope[0] - Means[i, h * group + g])
-                with T.sp_iter([Dim], "S", "mix") as [d]:
-                    KeyTotal[d] += Slope[0] * T.cast(Q[i, h * group + g, d], sums)
-                    ValueTotal[d] += Share[0] * T.cast(dOut[i, h * group + g, d], sums)
-            with T.sp_iter([Dim], "S", "finish") as [d]:
-                dK[j, h, d] = T.cast(KeyTotal[d] * scale, dtype)
-                dV[j, h, d] = T.cast(ValueTotal[d], dtype)
+            Doubts = T.alloc_buffer((1,), "int32", scope="local")
+            if mends:
+                Doubts[0] = 0
+                with T.sp_iter([Dim], "R", "check") as [d]:
+                    Doubts[0] += doubts(dK[j, h, d], sums) + doubts(dV[j, h, d], sums)
+            if Doubts[0] > 0 if mends else True:
+                KeyTotal = T.alloc_buffer((dim,), sums, scope="local")
+                ValueTotal = T.alloc_buffer((dim,), sums, scope="local")
+                with T.sp_iter([Dim], "S", "start") as [d]:
+                    KeyTotal[d] = 0.0
+                    ValueTotal[d] = 0.0
+                with T.sp_iter([Seeing, Group], "RR", "query") as [i, g]:
+                    Score = T.alloc_buffer((1,), sums, scope="local")
+                    Slope = T.alloc_buffer((1,), sums, scope="local")
+                    Share = T.alloc_buffer((1,), sums, scope="local")
+                    Score[0] = 0.0
+                    Slope[0] = 0.0
+                    with T.sp_iter([Dim], "R", "score") as [d]:
+                        Score[0] += T.cast(Q[i, h * group + g, d], sums) * T.cast(K[j, h, d], sums)
+                    with T.sp_iter([Dim], "R", "slope") as [d]:
+                        Slope[0] += T.cast(dOut[i, h * group + g, d], sums) * T.cast(
+                            V[j, h, d], sums
+                        )
+                    Share[0] = Norms[of_query(i, h * group + g)] * below_peak(
+                        Score[0] * scale, Peaks[of_query(i, h * group + g)]
+                    )
+                    Slope[0] = Share[0] * (Slope[0] - Means[of_query(i, h * group + g)])
+                    with T.sp_iter([Dim], "S", "mix") as [d]:
+                        KeyTotal[d] += Slope[0] * T.cast(Q[i, h * group + g, d], sums)
+                        ValueTotal[d] += Share[0] * T.cast(dOut[i, h * group + g, d], sums)
+                with T.sp_iter([Dim], "S", "finish") as [d]:
+                    dK[j, h, d] = T.cast(KeyTotal[d] * scale, dtype)
+                    dV[j, h, d] = T.cast(ValueTotal[d], dtype)
 
     return key_gradients

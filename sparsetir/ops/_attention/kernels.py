@@ -15,17 +15,20 @@ from sparsetir.ops._shared_tiles import over_lanes
 from sparsetir.ops._tiles import BLOCK_THREADS, WARP
 from sparsetir.schedule import Schedule
 
-_ALONG_CHANNELS = ("start0", "mean0", "score0", "slope0", "mix0", "finish0")
+_ALONG_CHANNELS = ("check0", "start0", "mean0", "score0", "slope0", "mix0", "finish0")
 
 
 @dataclass(frozen=True)
 class Settings:
+    """A kernel that ``mends`` follows one in blocks, and redoes the tokens that are not finite."""
+
     heads: int
     kv_heads: int
     head_dim: int
     options: Options
     idtype: str
     in_blocks: bool
+    mends: bool = False
 
     @property
     def on_tensor_cores(self) -> bool:
@@ -58,6 +61,10 @@ class Settings:
     def owned(self, other: Any, token: Any) -> tuple[Any, Any]:
         """Orders a tile's subscripts. Vectors run along a band's tokens; tensor cores take rows."""
         return (token, other) if self.on_tensor_cores else (other, token)
+
+    def of_query(self, query: Any, head: Any) -> tuple[Any, Any]:
+        """Orders the subscripts of what the backward pass notes for each query."""
+        return (head, query) if self.in_blocks or self.mends else (query, head)
 
     def program(self) -> PrimFunc:
         return (program.over_blocks if self.in_blocks else program.over_entries)(self)

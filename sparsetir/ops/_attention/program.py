@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tvm.tirx import PrimFunc
 
 from sparsetir._tvm.nodes import Expr
+from sparsetir.ops._mending import doubts
 from sparsetir.script import tir as T
 
 if TYPE_CHECKING:
@@ -37,11 +38,17 @@ def normalised(total: Expr, weight: Expr, sums: str) -> Expr:
     return total / T.max(weight, T.FloatImm(sums, 1e-30))
 
 
+def spoilt_by(peak: Expr, weight: Expr, sums: str) -> Expr:
+    """A score of ``+inf`` leaves the softmax undefined, as it does in a dense one."""
+    is_defined = peak < T.FloatImm(sums, float("inf"))
+    return T.Select(is_defined, weight, T.FloatImm(sums, float("nan")))
+
+
 def over_entries(settings: "Settings") -> PrimFunc:
     idtype, size = settings.idtype, getattr(T, settings.idtype)
     dtype, sums = settings.options.dtype, settings.options.accumulator
     heads, kv_heads, dim = settings.heads, settings.kv_heads, settings.head_dim
-    group, real = heads // kv_heads, getattr(T, sums)
+    group, real, mends = heads // kv_heads, getattr(T, sums), settings.mends
 
     @T.prim_func
     def attention(
@@ -67,31 +74,38 @@ def over_entries(settings: "Settings") -> PrimFunc:
         V = T.match_sparse_buffer(v, (Key, KeyHead, Dim), dtype)
         Out = T.match_sparse_buffer(out, (Query, Head, Dim), dtype)
         with T.sp_iter([Query, Head], "SS", "owner") as [i, h]:
-            Total = T.alloc_buffer((dim,), sums, scope="local")
-            Peak = T.alloc_buffer((1,), sums, scope="local")
-            Weight = T.alloc_buffer((1,), sums, scope="local")
-            Peak[0] = T.min_value(sums)
-            Weight[0] = 0.0
-            with T.sp_iter([Dim], "S", "start") as [d]:
-                Total[d] = 0.0
-            with T.sp_iter([Seen], "R", "key") as [j]:
-                Score = T.alloc_buffer((1,), sums, scope="local")
-                Kept = T.alloc_buffer((1,), sums, scope="local")
-                Share = T.alloc_buffer((1,), sums, scope="local")
-                Score[0] = 0.0
-                with T.sp_iter([Dim], "R", "score") as [d]:
-                    Score[0] += T.cast(Q[i, h, d], sums) * T.cast(K[j, h // group, d], sums)
-                Score[0] = Score[0] * scale
-                # One of the two exponentials is always 1.
-                Kept[0] = T.exp(T.min(Score[0], Peak[0]) - T.max(Score[0], Peak[0]))
-                Share[0] = T.Select(Score[0] > Peak[0], T.cast(1, sums), Kept[0])
-                Kept[0] = T.Select(Score[0] > Peak[0], Kept[0], T.cast(1, sums))
-                Peak[0] = T.max(Peak[0], Score[0])
-                Weight[0] = Weight[0] * Kept[0] + Share[0]
-                with T.sp_iter([Dim], "S", "mix") as [d]:
-                    Total[d] = Total[d] * Kept[0] + Share[0] * T.cast(V[j, h // group, d], sums)
-            with T.sp_iter([Dim], "S", "finish") as [d]:
-                Out[i, h, d] = T.cast(normalised(Total[d], Weight[0], sums), dtype)
+            Doubts = T.alloc_buffer((1,), "int32", scope="local")
+            if mends:
+                Doubts[0] = 0
+                with T.sp_iter([Dim], "R", "check") as [d]:
+                    Doubts[0] += doubts(Out[i, h, d], sums)
+            if Doubts[0] > 0 if mends else True:
+                Total = T.alloc_buffer((dim,), sums, scope="local")
+                Peak = T.alloc_buffer((1,), sums, scope="local")
+                Weight = T.alloc_buffer((1,), sums, scope="local")
+                Peak[0] = T.min_value(sums)
+                Weight[0] = 0.0
+                with T.sp_iter([Dim], "S", "start") as [d]:
+                    Total[d] = 0.0
+                with T.sp_iter([Seen], "R", "key") as [j]:
+                    Score = T.alloc_buffer((1,), sums, scope="local")
+                    Kept = T.alloc_buffer((1,), sums, scope="local")
+                    Share = T.alloc_buffer((1,), sums, scope="local")
+                    Score[0] = 0.0
+                    with T.sp_iter([Dim], "R", "score") as [d]:
+                        Score[0] += T.cast(Q[i, h, d], sums) * T.cast(K[j, h // group, d], sums)
+                    Score[0] = Score[0] * scale
+                    # One of the two exponentials is always 1.
+                    Kept[0] = T.exp(T.min(Score[0], Peak[0]) - T.max(Score[0], Peak[0]))
+                    Share[0] = T.Select(Score[0] > Peak[0], T.cast(1, sums), Kept[0])
+                    Kept[0] = T.Select(Score[0] > Peak[0], Kept[0], T.cast(1, sums))
+                    Peak[0] = T.max(Peak[0], Score[0])
+                    Weight[0] = Weight[0] * Kept[0] + Share[0]
+                    with T.sp_iter([Dim], "S", "mix") as [d]:
+                        Total[d] = Total[d] * Kept[0] + Share[0] * T.cast(V[j, h // group, d], sums)
+                Weight[0] = spoilt_by(Peak[0], Weight[0], sums)
+                with T.sp_iter([Dim], "S", "finish") as [d]:
+                    Out[i, h, d] = T.cast(normalised(Total[d], Weight[0], sums), dtype)
 
     return attention
 

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from sparsetir.errors import InputError
 from sparsetir.ops import _programs
+from sparsetir.ops._gms.tiles import used
 from sparsetir.ops._options import choice, count, dtype_name, shape_of, width_of
 from sparsetir.ops._plan import Common, Plan, renamed, require_shape
 from sparsetir.ops._spmm.backward import OfExtremes, OfSums
@@ -13,6 +14,7 @@ from sparsetir.ops._spmm.candidates import candidates
 from sparsetir.ops._spmm.csr import Tiling, panel_for, stays_near
 from sparsetir.ops._spmm.kernels import Settings, scheduled
 from sparsetir.ops._spmm.segments import segment_idtype, segment_length, segments_of
+from sparsetir.ops._spmm.tiles import mend_arguments
 from sparsetir.ops._storage import Storage, stored
 from sparsetir.ops._values import SlotValues, gather_idtype
 from sparsetir.runtime import Kernel
@@ -74,7 +76,8 @@ class SpMM(Plan):
                 self._with_values(X=X, Y=out)
             else:
                 require_shape(values, (self.nnz,), "values")
-                self._with_structure(X=X, Y=out, **self._slot_values(values))
+                own = {"A": values} if self._settings.storage.is_tiled else {}
+                self._with_structure(X=X, Y=out, **own, **self._slot_values(values))
         except InputError as error:
             raise renamed(error, X="X", Y="out", A="values", Values="values") from None
         return out
@@ -110,6 +113,9 @@ class SpMM(Plan):
         return {"A": self._matrix, "feat": self.feat, "reduce": self.reduce, "format": self.format}
 
     def _bound(self, kernel: Kernel, values: bool) -> Kernel:
+        if (storage := self._settings.storage).is_tiled:
+            arguments = mend_arguments(self._matrix, storage.idtype, not values)
+            kernel = kernel.bind(**used(arguments, kernel))
         if self.format != "segments":
             return self._matrix._bound(kernel, "A", self.format != "csr", values)
         return kernel.bind(**self._segments, A=self._matrix._values if values else None)
@@ -125,8 +131,8 @@ class SpMM(Plan):
     @functools.cached_property
     def _with_structure(self) -> Kernel:
         kernel = self._bound(self._kernel("spmm"), False)
-        # After decomposition, the kernel takes the CSR values and never reads them.
-        return kernel if self._settings.storage.keeps_csr else kernel.bind(A=self._matrix._values)
+        # Over buckets, the kernel takes the CSR values and never reads them.
+        return kernel.bind(A=self._matrix._values) if self.format == "hyb" else kernel
 
     @functools.cached_property
     def _slot_values(self) -> SlotValues:

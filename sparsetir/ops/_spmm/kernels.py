@@ -21,7 +21,7 @@ class Settings:
     storage: Storage
     tiling: csr.Tiling
 
-    def program(self) -> PrimFunc:
+    def program(self, patch: tuple[int, int] | None = None) -> PrimFunc:
         options, storage, width = self.options, self.storage, self.feat
         if storage.is_tiled and (cores := tiles.tensor_cores(storage.layouts[0], options)):
             width = -(-width // cores.n) * cores.n
@@ -29,12 +29,14 @@ class Settings:
         if storage.name == "segments":
             strip = segments.strip_width(self.feat, self.tiling, options)
             return program.over_segments(self.feat, strip, self.reduce, *types)
-        return program.spmm(self.feat, width, self.tiling.panel, self.reduce, *types)
+        return program.spmm(self.feat, width, self.tiling.panel, self.reduce, *types, patch)
 
 
 def scheduled(settings: Settings) -> PrimFunc:
     feat, options, storage = settings.feat, settings.options, settings.storage
-    func = settings.program()
+    func = settings.program(
+        tiles.patch_of(storage.layouts[0], feat, options) if storage.is_tiled else None
+    )
     if storage.keeps_csr:
         schedule = csr.schedule if storage.name == "csr" else segments.schedule
         return schedule(func, feat, settings.tiling, options)
@@ -43,6 +45,7 @@ def scheduled(settings: Settings) -> PrimFunc:
     output = "Sums" if has_block(sch, "finish0") else "Y"
     if storage.is_tiled:
         tiles.schedule(sch, storage.name, storage.layouts[0], output, feat, options)
+        tiles.schedule_mend(sch, options)
     else:
         pieces.schedule(sch, storage.layouts, output, feat, options)
     if options.on_gpu:

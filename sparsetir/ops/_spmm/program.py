@@ -5,6 +5,7 @@ from typing import Any
 from tvm.tirx import PrimFunc
 
 from sparsetir._tvm.nodes import Expr
+from sparsetir.ops._mending import doubts
 from sparsetir.script import tir as T
 
 _COMBINE = {"sum": lambda a, b: a + b, "mean": lambda a, b: a + b, "max": T.max, "min": T.min}
@@ -23,15 +24,31 @@ def _finisher(reduce: str, accumulator: str) -> Any:
 
 
 def spmm(
-    feat: int, width: int, panel: int, reduce: str, dtype: str, accumulator: str, idtype: str
+    feat: int,
+    width: int,
+    panel: int,
+    reduce: str,
+    dtype: str,
+    accumulator: str,
+    idtype: str,
+    patch: tuple[int, int] | None = None,
 ) -> PrimFunc:
     """Where the sums are not yet the result, the iteration ``finish`` makes them so.
 
     The product runs over ``width`` features, of which those past ``feat`` are dropped. With a
     ``panel``, ``X`` is first copied into panels of that many features.
+
+    A ``patch`` is the height of the tiles that the product will run in, and a number of features.
+    The iteration ``mend`` then redoes each patch of the result that is not finite. An Inf or NaN
+    in ``X`` spoils all its rows, so only those that ``watched`` marks are looked at. ``places``, unless
+    it is empty, says where ``a`` holds each entry's value.
     """
+    mends, (height, lanes) = patch is not None, patch or (1, 1)
     size, combine, start = getattr(T, idtype), _COMBINE[reduce], _START[reduce]
     finishes, finished = reduce != "sum" or dtype != accumulator, _finisher(reduce, accumulator)
+
+    def place(Places: Any, count: Expr, entry: Expr) -> Expr:
+        return T.if_then_else(count > 0, Places[entry], entry)
 
     def dense(X: Any, j: Expr, f: Expr) -> Expr:
         return X[f // panel, j, f % panel] if panel else X[j, f]
@@ -46,6 +63,8 @@ def spmm(
         rows: size,
         cols: size,
         nnz: size,
+        places: T.handle,
+        watched: T.handle,
     ) -> None:
         Row = T.dense_fixed(rows, idtype)
         Nbr = T.sparse_variable(Row, (cols, nnz), (indptr, indices), idtype, sorted=False)
@@ -74,6 +93,39 @@ def spmm(
         if finishes:
             with T.sp_iter([Row, Feat], "SS", "finish") as [i, f]:
                 Y[i, f] = T.cast(finished(Sums[i, f], Starts[i + 1] - Starts[i]), dtype)
+        if mends:
+            n_places = size()
+            Band = T.dense_fixed((rows + (height - 1)) // height, idtype)
+            Within = T.dense_fixed(height)
+            Strip = T.dense_fixed(-(-feat // lanes))
+            Across = T.dense_fixed(lanes)
+            Placed = T.dense_fixed(n_places, idtype)
+            Columns = T.match_sparse_buffer(indices, (Row, Nbr), idtype)
+            Places = T.match_sparse_buffer(places, (Placed,), idtype)
+            Watched = T.match_sparse_buffer(watched, (Within,), idtype)
+            with T.sp_iter([Band, Strip], "SS", "mend") as [b, t]:
+                Doubts = T.alloc_buffer((1,), "int32", scope="local")
+                Doubts[0] = 0
+                with T.sp_iter([Within], "R", "look") as [r]:
+                    if Watched[r] > 0:
+                        with T.sp_iter([Across], "R", "check") as [n]:
+                            Doubts[0] += doubts(Y[b * height + r, t * lanes + n], accumulator)
+                if Doubts[0] > 0:
+                    with T.sp_iter([Within], "S", "redo") as [r]:
+                        Total = T.alloc_buffer((lanes,), accumulator, scope="local")
+                        i = b * height + r
+                        with T.sp_iter([Across], "S", "restart") as [n]:
+                            Total[n] = 0.0
+                        for e in T.serial(Starts[i + 1] - Starts[i]):
+                            with T.sp_iter([Across], "S", "resum") as [n]:
+                                Total[n] += T.cast(
+                                    A[i, T.position(place(Places, n_places, Starts[i] + e))],
+                                    accumulator,
+                                ) * T.cast(X[Columns[i, T.position(Starts[i] + e)], t * lanes + n], accumulator)
+                        with T.sp_iter([Across], "S", "refinish") as [n]:
+                            Y[b * height + r, t * lanes + n] = T.cast(
+                                finished(Total[n], Starts[i + 1] - Starts[i]), dtype
+                            )
 
     return spmm
 

@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import numpy as np
+
 from sparsetir._tvm.codegen import vector_registers
+from sparsetir.formats import Format
 from sparsetir.formats._layout import PieceLayout
 from sparsetir.ops._options import Options
 from sparsetir.ops._recipes import divisor, read_in_vectors, vectorize_last
 from sparsetir.ops._tensor_cores import Operand, TileLoops, intrinsics_for, on_tensor_cores
-from sparsetir.ops._tiles import BLOCK_THREADS, WARP, cpu_lanes, gpu_lanes, widest_vector
+from sparsetir.ops._tiles import BLOCK_THREADS, WARP, cpu_lanes, cpu_tile, gpu_lanes, widest_vector
+from sparsetir.runtime.arrays import frozen
 from sparsetir.schedule import WMMA, Schedule
 
 ORDER = ("o", "io", "jo", "ii", "ji", "f")
@@ -24,6 +28,32 @@ def tensor_cores(layout: PieceLayout, options: Options) -> WMMA | None:
 
 def _tile_of(layout: PieceLayout) -> tuple[int, int]:
     return layout.level("II").width or 1, layout.level("JI").width or 1
+
+
+def patch_of(layout: PieceLayout, feat: int, options: Options) -> tuple[int, int]:
+    """The rows and the features that are redone together if their result is not finite."""
+    return _tile_of(layout)[0], WARP if options.on_gpu else cpu_tile(feat, options)
+
+
+def mend_arguments(matrix: Format, idtype: str, in_given_order: bool) -> dict[str, np.ndarray]:
+    """``in_given_order`` says that the values come as the user's matrix stores them."""
+    (piece,), order = matrix._pieces, matrix._entries.order
+    # Repeats are summed in their slot, which can overflow and so spoil one row alone.
+    watched = (np.arange(_tile_of(piece.layout)[0]) == 0) | piece.has_repeats
+    places = order if in_given_order and order is not None else np.empty(0)
+    return {"watched": frozen(watched, idtype), "places": frozen(places, idtype)}
+
+
+def schedule_mend(sch: Schedule, options: Options) -> None:
+    band, strip = sch.get_loops("mend0")
+    if not options.on_gpu:
+        sch.parallel(band)
+        return
+    block, warp = sch.split(sch.fuse(band, strip), [None, BLOCK_THREADS // WARP])
+    sch.bind(block, "blockIdx.x")
+    sch.bind(warp, "threadIdx.y")
+    for step in ("check0", "restart0", "resum0", "refinish0"):
+        sch.bind(sch.get_loops(step)[-1], "threadIdx.x")
 
 
 def schedule(
