@@ -81,7 +81,8 @@ class Piece:
         for part in chunks(slots.size):
             np.add.at(sums.reshape(-1), slots[part], in_row_order[part].astype(sums.dtype))
         if is_narrow:
-            values[...] = sums
+            with np.errstate(over="ignore"):
+                values[...] = sums
         return freeze(values)
 
     def coordinates(self, slots: np.ndarray, rank: int) -> list[np.ndarray]:

@@ -2,11 +2,12 @@
 
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from sparsetir._toolchain.architectures import OLDEST, shared_memory_limit
 from sparsetir.backend import target_name
 from sparsetir.errors import InputError
 from sparsetir.runtime.arrays import numpy_dtype
@@ -22,6 +23,8 @@ class Options:
     dtype: str
     on_gpu: bool
     deterministic: bool
+    # The shared memory that a block may take. Every supported GPU has the default.
+    shared_bytes: int = shared_memory_limit(f"sm_{OLDEST}")
 
     @property
     def accumulator(self) -> str:
@@ -34,6 +37,9 @@ class Options:
     @property
     def itemsize(self) -> int:
         return numpy_dtype(self.dtype).itemsize
+
+    def within(self, arch: str) -> "Options":
+        return replace(self, shared_bytes=shared_memory_limit(arch))
 
 
 def options_of(dtype: Any, target: str, deterministic: bool) -> Options:

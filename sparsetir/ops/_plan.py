@@ -15,6 +15,7 @@ from tvm import IRModule
 from tvm.tirx import PrimFunc
 
 from sparsetir.backend import build, target_name
+from sparsetir.backend.cuda.executors import choose_arch
 from sparsetir.errors import InputError
 from sparsetir.ops import _spec
 from sparsetir.ops._options import count, options_of, shape_of
@@ -129,6 +130,9 @@ class Plan(metaclass=_Tuning):
         self._budget = BUDGET if tune is True else float(tune or 0)
         self._options = options_of(dtype, target, deterministic)
         self.dtype, self.target = self._options.dtype, target_name(target)
+        if self._options.on_gpu:
+            needs_gpu = self.target == "cuda" and not self._is_trial
+            self._options = self._options.within(choose_arch(arch, needs_gpu))
         self.deterministic, self._arch = self._options.deterministic, arch
         self._replacements = dict(kernels or {})
         self.config, self._settings_read = dict(config or {}), set[str]()

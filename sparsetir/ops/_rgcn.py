@@ -117,7 +117,9 @@ class RGCN(Plan):
         return self._bound(self._kernel("rgcn_with_values"))
 
     def _workspace_size(self, kernel: Callable[[str], Kernel]) -> int:
-        return self._bound(kernel("rgcn")).workspace_size
+        # Only one of the two may use tensor cores, and then they pack the weights differently.
+        roles = ("rgcn", "rgcn_with_values")[: 1 + self._settings.on_tensor_cores]
+        return max(self._bound(kernel(role)).workspace_size for role in roles)
 
     def _edges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The sources, destinations and relations, in the order given."""

@@ -4,7 +4,7 @@ import torch
 
 import sparsetir as st
 from sparsetir import ops
-from tests.ops.placement import assert_close, run, sixteenths
+from tests.ops.placement import assert_close, put, run, sixteenths
 
 
 def dense(src, dst, rel, x, w, values):
@@ -53,6 +53,28 @@ def test_two_relations_into_one_node_both_count_and_padding_does_not(target):
     plan = ops.RGCN([1, 1], [1, 1], [0, 1], 2, 2, 5, 16, target=target)
     x, w = np.array([[np.inf] * 5, [1, 0, 0, 0, 0]]), np.ones((2, 5, 16)) * [[[2]], [[3]]]
     assert run(plan, x, w).tolist() == [[0] * 16, [5] * 16]
+
+
+@pytest.mark.parametrize(("dtype", "large"), [("float16", 2**11), ("bfloat16", 2**17)])
+def test_a_row_is_not_rounded_before_its_product(target, dtype, large):
+    plan = ops.RGCN([0, 1, 2], [0, 0, 0], [0, 0, 0], 3, 1, 20, 37, dtype=dtype, target=target)
+    x, w = np.zeros((3, 20)), np.zeros((1, 20, 37))
+    x[:, 0], x[:2, 19], w[0, 0], w[0, 19] = [large, 256, 0.5], [large, 256], 1, -1
+    assert (run(plan, x, w)[0] == 0.5).all()
+    w[0, 0, 36] = np.inf
+    assert run(plan, x, w)[0].tolist() == [0.5] * 36 + [np.inf]
+
+
+def test_float16_rows_may_leave_its_range(target):
+    plan = ops.RGCN([0, 1], [0, 0], [0, 0], 2, 1, 20, 37, dtype="float16", target=target)
+    x, w = np.ones((2, 20)), np.ones((1, 20, 37))
+    assert (run(plan, x * 2**15, w * 2**-10)[0] == 1280).all()
+    assert (run(plan, x * 2**-14, w * 2**14, [2**-14] * 2)[0] == 40 * 2**-14).all()
+    values = put(np.ones(2, "float16"), target)
+    values = torch.as_tensor(values).requires_grad_()
+    x, w = (values.new_tensor(array) for array in (x * 2**-10, w * 2**12))
+    st.torch.differentiable(plan)(x, w, values).sum().backward()
+    assert values.grad.tolist() == [20 * 37 * 4] * 2
 
 
 def test_one_call(rng):

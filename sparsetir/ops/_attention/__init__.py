@@ -75,6 +75,7 @@ class SparseAttention(Plan):
             self._settings = Settings(*sizes, self._options, idtype, True)
             passes = [self._settings, replace(by_entries, mends=True)]
         self._define_passes("attention", scheduled, passes)
+        passes = passes if self._settings.backward_fits else [by_entries]
         self._define_passes("_query_gradients", scheduled_for_queries, passes)
         self._define_passes("_key_gradients", scheduled_for_keys, passes)
         self._ready("attention")

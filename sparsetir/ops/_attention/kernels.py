@@ -12,7 +12,7 @@ from sparsetir.ops._attention.gpu_blocks import blocks_on_gpu
 from sparsetir.ops._options import Options
 from sparsetir.ops._recipes import lowered
 from sparsetir.ops._shared_tiles import over_lanes
-from sparsetir.ops._tiles import BLOCK_THREADS, WARP
+from sparsetir.ops._tiles import BLOCK_THREADS, WARP, WIDEST_LOAD_BYTES
 from sparsetir.schedule import Schedule
 
 _ALONG_CHANNELS = ("check0", "start0", "mean0", "score0", "slope0", "mix0", "finish0")
@@ -57,6 +57,16 @@ class Settings:
     def mixed_scope(self) -> str:
         """Tensor cores hand over their sums through shared memory."""
         return "shared" if self.on_tensor_cores else "local"
+
+    @property
+    def backward_fits(self) -> bool:
+        """Whether shared memory holds the tiles of the keys' gradients, which take the most."""
+        side, dim, pad = program.BLOCK, self.padded_dim, WIDEST_LOAD_BYTES
+        if self.on_tensor_cores:
+            pairs = 2 * side * (2 * dim + pad) + side * (6 * side + 4 * dim + 3 * pad)
+        else:
+            pairs = dim * (4 * side + pad) + side * (4 * dim + pad) + 8 * side * side
+        return not self.options.on_gpu or 2 * pairs + 12 * side <= self.options.shared_bytes
 
     def owned(self, other: Any, token: Any) -> tuple[Any, Any]:
         """Orders a tile's subscripts. Vectors run along a band's tokens; tensor cores take rows."""

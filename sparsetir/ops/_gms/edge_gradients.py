@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from tvm.tirx import PrimFunc
 
 from sparsetir.ops._gms import schedules
 from sparsetir.ops._gms.gradients import without_bias
@@ -12,9 +13,10 @@ from sparsetir.ops._gms.settings import Settings
 from sparsetir.ops._gms.tiles import edge_tiles, used
 from sparsetir.ops._gms.weight_gradient import schedules as weight_schedules
 from sparsetir.ops._gms.weight_gradient.stages import chunked, edge_stages
+from sparsetir.ops._options import Options
 from sparsetir.ops._plan import built
-from sparsetir.ops._sddmm import SDDMM
 from sparsetir.runtime import Kernel, arrays
+from sparsetir.script import tir as T
 
 
 class EdgeGradients:
@@ -40,7 +42,9 @@ class EdgeGradients:
     def features(self, grad: Any, W: Any, values: Any) -> Any:
         """The forward kernel, against the edges."""
         if (is_weighted := values is not None) not in self._to_features:
-            self._to_features[is_weighted] = self._through_weights(self._reversed, is_weighted)
+            self._to_features[is_weighted] = self._through_weights(
+                self._reversed, is_weighted=is_weighted
+            )
         out = arrays.empty((self._nodes, self._settings.c_in), self._dtype, grad)
         self._to_features[is_weighted](X=grad, W=W, Y=out, **_named(values))
         return out
@@ -56,14 +60,16 @@ class EdgeGradients:
         return out
 
     def values(self, grad: Any, X: Any, W: Any) -> Any:
-        """``dY[dst] @ W[rel].T`` once for all edges that share it, and then an SDDMM with ``X``."""
+        """``dY[dst] @ W[rel].T`` once for all edges that share it, then times each ``X[src]``."""
         count, to_rows, to_edges = self._to_values
-        rows = arrays.empty((count, self._settings.c_in), self._dtype, grad)
+        rows = arrays.empty((count, self._settings.c_in), self._settings.options.accumulator, grad)
         to_rows(X=grad, W=W, Y=rows)
-        return to_edges(rows, X.reshape(self._nodes, self._settings.c_in))
+        out = arrays.empty(self._edges[0].shape, self._dtype, grad)
+        to_edges(Rows=rows, X=X, Out=out)
+        return out
 
-    def _through_weights(self, tiles: dict[str, Any], is_weighted: bool) -> Kernel:
-        settings = replace(self._settings.transposed(), is_weighted=is_weighted)
+    def _through_weights(self, tiles: dict[str, Any], **changes: Any) -> Kernel:
+        settings = replace(self._settings.transposed(), **changes)
         return without_bias(built(schedules.scheduled, (settings,), *self._where), tiles, settings)
 
     @functools.cached_property
@@ -77,25 +83,52 @@ class EdgeGradients:
         return chunked(stages, self._relations, self._settings)
 
     @functools.cached_property
-    def _to_values(self) -> tuple[int, Kernel, SDDMM]:
-        from scipy.sparse import coo_array
-
+    def _to_values(self) -> tuple[int, Kernel, Kernel]:
         (src, dst, rel), nodes, settings = self._edges, self._nodes, self._settings
         keys, rows = np.unique(rel.astype(np.int64) * nodes + dst, return_inverse=True)
         sizes = (nodes, keys.size, self._relations)
         tiles = edge_tiles(
             keys % nodes, np.arange(keys.size), keys // nodes, *sizes, settings.transposed()
         )
-        to_edges = SDDMM(
-            coo_array((np.ones(src.size, np.float32), (rows, src)), (keys.size, nodes)),
-            settings.c_in,
-            "csr",
-            dtype=self._dtype,
-            target=self._where[0],
-            arch=self._where[1],
-            deterministic=settings.options.deterministic,
-        )
-        return keys.size, self._through_weights(tiles, False), to_edges
+        idtype, options = settings.idtype, settings.options
+        to_edges = built(_edge_products, (settings.c_in, options, idtype), *self._where)
+        ends = {"row_of": arrays.frozen(rows, idtype), "source_of": arrays.frozen(src, idtype)}
+        to_rows = self._through_weights(tiles, keeps_sums=True)
+        return keys.size, to_rows, to_edges.bind(n_rows=keys.size, nodes=nodes, **ends)
+
+
+def _edge_products(channels: int, options: Options, idtype: str) -> PrimFunc:
+    """The rows have the accumulator's type, so that only the result is rounded."""
+    size, dtype, sums = getattr(T, idtype), options.dtype, options.accumulator
+
+    @T.prim_func
+    def edge_products(
+        rows: T.handle,
+        x: T.handle,
+        out: T.handle,
+        row_of: T.handle,
+        source_of: T.handle,
+        n_rows: size,
+        nodes: size,
+        edges: size,
+    ) -> None:
+        Row = T.dense_fixed(n_rows, idtype)
+        Node = T.dense_fixed(nodes, idtype)
+        Edge = T.dense_fixed(edges, idtype)
+        Channel = T.dense_fixed(channels)
+        Rows = T.match_sparse_buffer(rows, (Row, Channel), sums)
+        X = T.match_sparse_buffer(x, (Node, Channel), dtype)
+        Out = T.match_sparse_buffer(out, (Edge,), dtype)
+        RowOf = T.match_sparse_buffer(row_of, (Edge,), idtype)
+        SourceOf = T.match_sparse_buffer(source_of, (Edge,), idtype)
+        with T.sp_iter([Edge], "S", "edge") as [e]:
+            Total = T.alloc_buffer((1,), sums, scope="local")
+            Total[0] = 0.0
+            with T.sp_iter([Channel], "R", "product") as [c]:
+                Total[0] += Rows[RowOf[e], c] * T.cast(X[SourceOf[e], c], sums)
+            Out[e] = T.cast(Total[0], dtype)
+
+    return edge_products
 
 
 def _named(values: Any) -> dict[str, Any]:

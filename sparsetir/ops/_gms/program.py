@@ -3,6 +3,9 @@
 The output's rows are cut into parts of ``span``. A part lists its tiles, each of one relation. A
 tile lists its rows, counted within the part, with ``span`` for padding. A row lists its sources.
 A convolution cuts its sites in sorted order, and ``Order`` gives each one's row of the output.
+
+Tensor cores take 16-bit operands, so a row's sum is split into terms, which all meet the weights.
+Where that product is not finite, as when a term overflows, it is redone from the sum itself.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -10,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tvm.tirx import PrimFunc
 
 from sparsetir._tvm.nodes import Expr
+from sparsetir.ops._mending import doubts
 from sparsetir.script import tir as T
 
 if TYPE_CHECKING:
@@ -28,7 +32,8 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
     operand, scope = dtype if on_cores else sums, "shared" if options.on_gpu else "local"
     tile_scope = "shared" if on_cores else "local"
     gathered = strips * width if is_depthwise else depth * blocks
-    stored, in_order = settings.stored, settings.in_order
+    terms = settings.terms if on_cores else 1
+    stored, in_order, result = settings.stored, settings.in_order, settings.result
 
     def weight(W: Any, r: Expr, b: Expr, k: Expr, o: Expr) -> Expr:
         """What lies past a block's channels is never used, or meets a gathered 0."""
@@ -43,8 +48,21 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
     def channel(b: Expr, k: Expr, o: Expr) -> Expr:
         return o if is_depthwise else b * depth + k
 
+    def unsplit(k: Expr) -> Expr:
+        return k % depth if terms > 1 else k
+
+    def term(total: Expr, number: Expr) -> Expr:
+        for earlier in range(terms - 1):
+            total = T.Select(number > earlier, total - T.cast(T.cast(total, dtype), sums), total)
+        return T.cast(total, dtype)
+
+    def trusted(product: Expr) -> Expr:
+        return (
+            T.Select(doubts(product, sums) > 0, T.cast(0, sums), product) if terms > 1 else product
+        )
+
     def finished(total: Expr) -> Expr:
-        return T.cast(total if activation is None else activation(total, sums), dtype)
+        return T.cast(total if activation is None else activation(total, sums), result)
 
     @T.prim_func
     def gather_matmul_scatter(
@@ -93,13 +111,14 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
         Gathered = T.dense_fixed(gathered)
         Block = T.dense_fixed(blocks)
         Strip = T.dense_fixed(strips)
-        Depth = T.dense_fixed(depth)
+        Depth = T.dense_fixed(terms * depth)
+        Split = T.dense_fixed(terms * gathered)
         Lane = T.dense_fixed(width)
 
         X = T.match_sparse_buffer(x, (Input, In), dtype)
         W = T.match_sparse_buffer(w, in_order(Relation, StoredIn, StoredOut), dtype)
         Bias = T.match_sparse_buffer(bias, (Out,), dtype)
-        Y = T.match_sparse_buffer(y, (Output, Out), dtype)
+        Y = T.match_sparse_buffer(y, (Output, Out), result)
         Values = T.match_sparse_buffer(values, (Edge,), dtype) if is_weighted else X
         Edges = (
             T.match_sparse_buffer(edges, (Part, Tile, Row, Source), idtype) if is_weighted else X
@@ -108,11 +127,9 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
             X if is_ragged else T.match_sparse_buffer(order, (Output,), idtype, default_value=-1)
         )
         Packed = T.alloc_sparse_buffer((Relation, Block, Strip, Depth, Lane), operand)
-        Totals = T.alloc_sparse_buffer((Output, Out), sums) if is_half else Y
+        Totals = T.alloc_sparse_buffer((Output, Out), sums) if result != sums else Y
         Sums = T.alloc_sparse_buffer((Part, Tile, Row, Gathered), sums, scope)
-        Left = (
-            T.alloc_sparse_buffer((Part, Tile, Row, Gathered), dtype, scope) if on_cores else Sums
-        )
+        Left = T.alloc_sparse_buffer((Part, Tile, Row, Split), dtype, scope) if on_cores else Sums
         Products = T.alloc_sparse_buffer((Part, Tile, Block, Strip, Row, Lane), sums, tile_scope)
 
         if packs:
@@ -123,7 +140,7 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
                 k,
                 n,
             ]:
-                Packed[r, b, s, k, n] = T.cast(weight(W, r, b, k, s * width + n), operand)
+                Packed[r, b, s, k, n] = T.cast(weight(W, r, b, unsplit(k), s * width + n), operand)
         if is_atomic:
             with T.sp_iter([Output, Out], "SS", "start") as [i, o]:
                 Totals[i, o] = T.cast(Bias[o], sums)
@@ -142,8 +159,8 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
                     else:
                         Sums[p, r, i, c] += T.cast(X[j, c], sums)
                 if on_cores:
-                    with T.sp_iter([Row, Gathered], "SS", "round") as [i, c]:
-                        Left[p, r, i, c] = T.cast(Sums[p, r, i, c], dtype)
+                    with T.sp_iter([Row, Split], "SS", "round") as [i, c]:
+                        Left[p, r, i, c] = term(Sums[p, r, i, unsplit(c)], c // depth)
                 with T.sp_iter([Block, Strip], "SS", "strip") as [b, s]:
                     with T.sp_iter([Depth, Row, Lane], "RSS", "matmul") as [k, i, n]:
                         with T.init():
@@ -154,8 +171,15 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
                     with T.sp_iter([Row, Lane], "SS", "scatter") as [i, n]:
                         if i < span and s * width + n < outputs:
                             Totals[place(Order, p * span + i), b * outputs + s * width + n] += (
-                                Products[p, r, b, s, i, n]
+                                trusted(Products[p, r, b, s, i, n])
                             )
+                    if terms > 1:
+                        with T.sp_iter([Row, Lane], "SS", "mend") as [i, n]:
+                            if i < span:
+                                for k in T.serial(c_in * doubts(Products[p, r, b, s, i, n], sums)):
+                                    Totals[i, s * width + n] += Sums[p, r, i, k] * T.cast(
+                                        weight(W, r, b, k, s * width + n), sums
+                                    )
             if finishes and not is_atomic:
                 with T.sp_iter([Owned, Out], "SS", "finish") as [i, o]:
                     Y[place(Order, p * span + i), o] = finished(

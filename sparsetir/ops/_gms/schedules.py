@@ -56,6 +56,9 @@ def _on_gpu(sch: Schedule, settings: Settings) -> None:
         operands = (("Left", wmma(dtype=dtype)), ("Packed", wmma(dtype=dtype, scope="global")))
         multiply_on_tensor_cores(sch, "matmul0", (loops[1], loops[2], loops[0]), operands)
         over_lanes(sch, sch.get_loops("scatter0")[-1])
+        if settings.terms > 1:
+            over_lanes(sch, sch.get_loops("mend0")[-1])
+            sch.annotate("mend0", "atomic", True)
     else:
         depth, row, lane = sch.get_loops("matmul0")
         sch.reorder(lane, depth, row)

@@ -10,10 +10,12 @@ from sparsetir.ops._activations import Activation
 from sparsetir.ops._gms.program import gather_matmul_scatter
 from sparsetir.ops._options import Options
 from sparsetir.ops._tiles import WARP, cpu_lanes
+from sparsetir.runtime.arrays import numpy_dtype
 
 _CPU_HEIGHT, _GPU_HEIGHT = 6, 16
 _MOST_SHARED_SUMS = 16 * 1024
 _TENSOR_TILE, _TENSOR_STRIP = 16, 64
+_TERMS = {"float16": 2, "bfloat16": 3}
 
 
 def rounded_up(count: int, step: int) -> int:
@@ -24,7 +26,8 @@ def rounded_up(count: int, step: int) -> int:
 class Settings:
     """``weights`` gives the order of the dimensions of ``W``: relation, input and output channel.
 
-    With ``is_ragged`` a row sums any number of sources, and without it has one.
+    With ``is_ragged`` a row sums any number of sources, and without it has one. With
+    ``keeps_sums`` the result has the accumulator's type.
     """
 
     c_in: int
@@ -36,6 +39,7 @@ class Settings:
     is_ragged: bool = False
     is_weighted: bool = False
     activation: Activation | None = None
+    keeps_sums: bool = False
 
     @property
     def is_atomic(self) -> bool:
@@ -47,22 +51,37 @@ class Settings:
         return self.groups == self.c_in == self.c_out > 1
 
     @property
+    def result(self) -> str:
+        return self.options.accumulator if self.keeps_sums else self.options.dtype
+
+    @property
     def finishes(self) -> bool:
         """Whether a last step rounds or activates the sums."""
-        return self.options.is_half or self.activation is not None
+        return self.result != self.options.accumulator or self.activation is not None
 
     @property
     def height(self) -> int:
         """The rows in a tile."""
         if not self.options.on_gpu:
             return _CPU_HEIGHT
-        return max(1, min(_GPU_HEIGHT, _MOST_SHARED_SUMS // self.c_in))
+        row_bytes = rounded_up(self.c_in, WARP) * numpy_dtype(self.options.accumulator).itemsize
+        fitting = min(_MOST_SHARED_SUMS // self.c_in, self.options.shared_bytes // row_bytes)
+        return max(1, min(_GPU_HEIGHT, fitting))
+
+    @property
+    def terms(self) -> int:
+        """How many 16-bit numbers add up to a row's float32 sum, each rounding what is left."""
+        return _TERMS[self.options.dtype] if self.is_ragged else 1
 
     @property
     def on_tensor_cores(self) -> bool:
-        """Their operands are rounded, which only the short sums of cut rows can bear."""
-        fits = self.groups == 1 and self.height == _TENSOR_TILE
-        return self.is_atomic and self.options.is_half and fits
+        if not (self.is_atomic and self.options.is_half and self.groups == 1):
+            return False
+        # A product of two float16 can be too small for any such term.
+        if self.is_weighted and self.options.dtype == "float16":
+            return False
+        row_bytes = rounded_up(self.c_in, _TENSOR_TILE) * (4 + 2 * self.terms) + 4 * _TENSOR_STRIP
+        return self.height == _TENSOR_TILE and self.height * row_bytes <= self.options.shared_bytes
 
     @property
     def blocks(self) -> int:

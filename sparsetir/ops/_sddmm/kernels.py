@@ -87,15 +87,19 @@ def _over_rows(settings: Settings) -> PrimFunc:
 def _over_entries(settings: Settings) -> PrimFunc:
     sch = Schedule(RemovePreprocess()(_fused(settings)))
     entry, feature = sch.get_loops("sddmm0")
-    _across_lanes(sch, "sddmm0", "Out", entry, feature, settings)
+    sch.bind(_across_lanes(sch, "sddmm0", "Out", entry, feature, settings), "blockIdx.x")
     return sch.mod["main"]
 
 
 def _across_lanes(
     sch: Schedule, block: str, output: str, entry: Any, feature: Any, settings: Settings
-) -> None:
-    """Each lane sums its share of an entry's features, and shuffles join the shares."""
+) -> Any:
+    """Each lane sums its share of an entry's features, and shuffles join the shares.
+
+    Gives the loop over the batches of entries, each for one block of threads.
+    """
     lanes = gpu_lanes(settings.feat, settings.options, settings.tile)
+    depth = len(sch.get_loops(block)) - 2
     entries = settings.ahead or _ENTRIES_PER_GROUP
     batch, group, entry = sch.split(entry, [None, lanes.per_block, entries])
     step, lane, vector = sch.split(feature, [None, lanes.count, lanes.vector])
@@ -107,11 +111,10 @@ def _across_lanes(
     for buffer in ("X", "Y"):
         read_in_vectors(sch, shares, buffer, step)
     sch.unroll(vector)
-    sch.bind(batch, "blockIdx.x")
     sch.bind(group, "threadIdx.y")
     sch.bind(lane, "threadIdx.x")
-    _, _, _, share, *_ = sch.get_loops(block)
-    sch.bind(share, "threadIdx.x")
+    sch.bind(sch.get_loops(block)[depth + 3], "threadIdx.x")
+    return batch
 
 
 def _over_blocks(settings: Settings) -> PrimFunc:
@@ -130,8 +133,11 @@ def _over_blocks(settings: Settings) -> PrimFunc:
     if (cores := settings.tensor_cores) is not None:
         _on_tensor_cores(sch, f"{part}0", f"{sums}_{name}", settings, cores)
     elif options.on_gpu:
-        *outer, feature = sch.get_loops(f"{part}0")
-        _across_lanes(sch, f"{part}0", f"{sums}_{name}", sch.fuse(*outer), feature, settings)
+        tile, row, column, feature = sch.get_loops(f"{part}0")
+        entry = sch.fuse(row, column)
+        batch = _across_lanes(sch, f"{part}0", f"{sums}_{name}", entry, feature, settings)
+        sch.bind(tile, "blockIdx.x")
+        sch.bind(batch, "blockIdx.y")
     return sch.mod["main"]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from tvm.tirx import PrimFunc
 
 from sparsetir._tvm.nodes import Expr
+from sparsetir.ir.program import decode, encode
 from sparsetir.ops._mending import doubts
 from sparsetir.script import tir as T
 
@@ -40,8 +41,8 @@ def spmm(
 
     A ``patch`` is the height of the tiles that the product will run in, and a number of features.
     The iteration ``mend`` then redoes each patch of the result that is not finite. An Inf or NaN
-    in ``X`` spoils all its rows, so only those that ``watched`` marks are looked at. ``places``, unless
-    it is empty, says where ``a`` holds each entry's value.
+    in ``X`` spoils all its rows, so only those that ``watched`` marks are looked at.
+    ``places``, unless it is empty, says where ``a`` holds each entry's value.
     """
     mends, (height, lanes) = patch is not None, patch or (1, 1)
     size, combine, start = getattr(T, idtype), _COMBINE[reduce], _START[reduce]
@@ -121,13 +122,21 @@ def spmm(
                                 Total[n] += T.cast(
                                     A[i, T.position(place(Places, n_places, Starts[i] + e))],
                                     accumulator,
-                                ) * T.cast(X[Columns[i, T.position(Starts[i] + e)], t * lanes + n], accumulator)
+                                ) * T.cast(
+                                    X[Columns[i, T.position(Starts[i] + e)], t * lanes + n],
+                                    accumulator,
+                                )
                         with T.sp_iter([Across], "S", "refinish") as [n]:
                             Y[b * height + r, t * lanes + n] = T.cast(
                                 finished(Total[n], Starts[i + 1] - Starts[i]), dtype
                             )
 
-    return spmm
+    return spmm if mends else _without(spmm, {"places", "watched"})
+
+
+def _without(func: PrimFunc, handles: set[str]) -> PrimFunc:
+    program = decode(func)
+    return encode(program.update(params=tuple(p for p in program.params if p.name not in handles)))
 
 
 def over_segments(
