@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tvm import tirx
+
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Realize, Stmt
 from sparsetir.errors import ProgramError
 from sparsetir.formats._nests import Refusal, require_any_order, unnested, variables_in
 from sparsetir.formats._parts import Part
+from sparsetir.formats._repeats import Census, SummingCopies
 from sparsetir.formats._rule import FormatRewriteRule
 from sparsetir.formats._uses import Uses
 from sparsetir.ir import Axis, SparseIteration
@@ -43,20 +46,21 @@ def decompose(program: Program, rules: Sequence[FormatRewriteRule], with_copies:
         program = part.program
         groups.setdefault(tuple(rule.axes_before_rewrite), []).append(part)
     for parts in groups.values():
-        program = _Decomposition(program, parts).run(with_copies)
+        program = _Decomposition(program, parts, with_copies).run()
     return program
 
 
 class _Decomposition:
     """The parts over one set of axes, which together hold each entry once."""
 
-    def __init__(self, program: Program, parts: list[Part]) -> None:
+    def __init__(self, program: Program, parts: list[Part], with_copies: bool) -> None:
         self.program, self.parts, self.first = program, parts, parts[0]
         self.listed = {buffer.data for buffer in self.first.listed}
         self.twins = set(self.first.twins)
         self.written = rewrite.written_buffers(program.body)
         self.tiled = [part for part in parts if part.rule._slots]
-        self.allows_repeats = True
+        self.allows_repeats, self.with_copies = True, with_copies
+        self.looks_up = not any(part.rule._slots or part.rule._source for part in parts)
         for part in parts:
             if {buffer.data for buffer in part.listed} != self.listed:
                 raise part.rule._refusal(
@@ -65,12 +69,18 @@ class _Decomposition:
             if set(part.twins) != self.twins:
                 raise part.rule._refusal(f"it cannot share an output with {self.first.rule.name!r}")
 
-    def run(self, with_copies: bool) -> Program:
+    def run(self) -> Program:
         self.program = self.program.update(body=self._map(self.program.body, self._flattened))
         apart = [r for r in rewrite.blocks_in(self.program.body) if self._needs_fill(r)]
         self.program = separate_inits(self.program, always=apart, others=False)
+        self.census = Census(self.program, self.parts)
         body = self._map(self.program.body, self._replaced)
-        inputs = [data for data in self.first.twins if with_copies and data not in self.written]
+        program = self.census.before(self.program.update(body=body))
+        inputs = [
+            data for data in self.first.twins if self.with_copies and data not in self.written
+        ]
+        if inputs and self.looks_up:
+            return SummingCopies(program, self.parts, inputs).before(program)
         copies = [
             part.copy(data, back=False, is_preprocess=True)
             for part in self.parts
@@ -80,7 +90,7 @@ class _Decomposition:
         if not self.allows_repeats:
             slots = [self.program.handle_of(part.slots.data) for part in self.tiled]
             attrs[DISTINCT_KEY] = [*attrs.get(DISTINCT_KEY, ()), *slots]
-        return self.program.update(body=nodes.sequence([*copies, body]), attrs=attrs)
+        return program.update(body=nodes.sequence([*copies, program.body]), attrs=attrs)
 
     def _is_target(self, stmt: Stmt) -> bool:
         """Whether an outermost iteration walks the axes, and uses the buffers."""
@@ -140,10 +150,18 @@ class _Decomposition:
         changing = [data for data in self.first.twins if data in self.written and data in used]
         inputs = [data for data in changing if not uses.overwrites(data)]
         outputs = [data for data in changing if data in uses.written]
-        return nodes.sequence(
-            [
-                *(part.copy(data, back=False) for part in self.parts for data in inputs),
-                *(part.of(iteration) for part in self.parts),
-                *(part.copy(data, back=True) for part in self.parts for data in outputs),
-            ]
-        )
+        there = [part.copy(data, back=False) for part in self.parts for data in inputs]
+        parts = [part.of(iteration) for part in self.parts]
+        back = [part.copy(data, back=True) for part in self.parts for data in outputs]
+        # Where the caller fills the twins, its slots are the entries.
+        is_copied = self.with_copies or self.twins <= self.written
+        if not (self.looks_up and is_copied) or uses.is_linear():
+            return nodes.sequence([*there, *parts, *back])
+        # A sum cannot stand for repeats here, so a matrix that has them takes the old axes.
+        is_exact = self.census.is_one_to_one()
+        plain = replace(iteration, name=f"{iteration.name}_apart_{self.first.rule.name}")
+        if uses.written - uses.private - self.twins:
+            parts = [nodes.guarded([is_exact], part) for part in parts]
+        back = [nodes.guarded([is_exact], copy) for copy in back]
+        apart = nodes.guarded([tirx.Not(is_exact)], rewrite.renew(encode_iteration(plain)))
+        return nodes.sequence([*there, *parts, *back, apart])

@@ -177,7 +177,7 @@ class Part:
         """An iteration that fills the twin from its buffer, or the other way."""
         buffer, twin = self.program.buffers[data], self.twins[data]
         dim, by_entry = self.first_dim(buffer) or 0, self.rule._slots is not None
-        variables = _variables((buffer if by_entry else twin).axes)
+        variables = variables_over((buffer if by_entry else twin).axes)
         walked = [var.var for var in variables]
         end = dim + len(self.old if by_entry else self.new)
         if by_entry:
@@ -189,7 +189,7 @@ class Part:
         marks = {PREPROCESS_KEY: True} if is_preprocess else {}
         value = nodes.load(twin.data, new) if back else nodes.load(data, old)
         if by_entry and not back:
-            slots = _variables(twin.axes)
+            slots = variables_over(twin.axes)
             zero = nodes.store(twin.data, [v.var for v in slots], tirx.const(0, twin.dtype))
             stmts.append(SparseIteration(f"{name}_fill", slots, zero, annotations=marks))
             value = nodes.load(twin.data, new) + value
@@ -217,7 +217,7 @@ class Part:
         return subscript
 
 
-def _variables(axes: Sequence[Axis]) -> tuple[SpIterVar, ...]:
+def variables_over(axes: Sequence[Axis]) -> tuple[SpIterVar, ...]:
     return tuple(SpIterVar(Var(axis.name.lower(), axis.index_dtype), axis, False) for axis in axes)
 
 

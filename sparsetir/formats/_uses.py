@@ -8,6 +8,7 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Load, Stmt, Var
+from sparsetir.errors import ProgramError
 from sparsetir.formats._nests import Refusal
 from sparsetir.ir import Axis, SparseIteration
 from sparsetir.ir.program import Program
@@ -65,12 +66,30 @@ class Uses:
         reads = [load for load in rewrite.find(self.whole, Load) if load.source in inputs]
         return len(reads) <= (0 if outputs else 1)
 
-    def without_gaps(self, refusal: Refusal) -> SparseIteration:
-        """The iteration, such that the zero in a tile's gap changes no output."""
+    def is_linear(self) -> bool:
+        """Whether it only adds multiples of one per-entry input to dense outputs."""
+        try:
+            self.without_gaps(ProgramError)
+        except ProgramError:
+            return False
+        per_entry = [
+            d
+            for d in self.written
+            if d in self.program.buffers and self.old[-1] in self.program.buffers[d].axes
+        ]
+        return not per_entry and self.allows_summed_repeats()
+
+    @property
+    def private(self) -> set[Var]:
+        """The buffers that are allocated inside the iteration."""
         blocks = [realize.block for realize in rewrite.blocks_in(self.whole)]
         private = {buffer for block in blocks for buffer in block.alloc_buffers}
         private |= {stmt.buffer for stmt in rewrite.find(self.whole, tirx.AllocBuffer)}
-        private |= {*self.iteration.alloc_buffers, *self.twins}
+        return private | set(self.iteration.alloc_buffers)
+
+    def without_gaps(self, refusal: Refusal) -> SparseIteration:
+        """The iteration, such that the zero in a tile's gap changes no output."""
+        private = self.private | self.twins
 
         def checked(store: Stmt) -> Stmt:
             return store if store.buffer in private else self._weighted(store, refusal)

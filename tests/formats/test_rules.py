@@ -9,7 +9,7 @@ from tvm.ir import assert_structural_equal
 
 import sparsetir as st
 from sparsetir.script import tir as T
-from tests.formats.subjects import SDDMM, SPMM, matrix, numbers, product_of, rows_of
+from tests.formats.subjects import SDDMM, SPMM, kernel_of, matrix, numbers, product_of, rows_of
 from tests.kernels import garbage
 
 
@@ -141,14 +141,65 @@ def test_buckets_specialized_afterwards(target, rng):
 
 
 @pytest.mark.parametrize("make", [st.interpret, st.build])
-def test_a_written_buffer(make, rng):
-    A, x, y = matrix(rng, repeats=False), numbers(rng, 11, 3), numbers(rng, 7, 3)
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_written_buffer(make, repeats, rng):
+    A, x, y = matrix(rng, repeats), numbers(rng, 11, 3), numbers(rng, 7, 3)
     values, structure = blocks_of(A)
     for rules, arguments in (([bsr_rule()], {"a_4": values, **structure}), buckets_of(A)):
         out = garbage(A.nnz)
         kernel = make(st.format_decompose(SDDMM, rules))
         kernel(a=out, indptr=A.indptr, indices=A.indices, X=x, Y=y, **arguments)
         assert_array_equal(out, (x @ y.T)[rows_of(A), A.indices])
+
+
+def structures_of(A):
+    """Blocks have one slot for repeated entries. Buckets have one for each, and padding."""
+    values, structure = blocks_of(A)
+    return [([bsr_rule()], {"a_4": garbage(values.shape), **structure}), buckets_of(A)]
+
+
+def test_copies_keep_repeated_entries(executor, rng):
+    A, x = matrix(rng), numbers(rng, 7, 3)
+    for rules, arguments in structures_of(A):
+        y = garbage((11, 3))
+        own = {"a": A.data, "indptr": A.indptr, "indices": A.indices}
+        executor(st.format_decompose(SPMM, rules))(X=x, Y=y, **own, **arguments)
+        assert_array_equal(y, A @ x)
+
+
+@pytest.mark.parametrize("executor", ["interpret", "cpu", "cuda-sim"], indirect=True)
+def test_repeats_stay_apart_where_their_sum_would_not_do(executor, rng):
+    func = kernel_of(
+        """
+with T.sp_iter([I, J, F], "SRS", "squares") as [i, j, f]:
+    Y[i, f] += A[i, j] * A[i, j] * X[j, f]
+with T.sp_iter([I, J], "SS", "scale") as [i, j]:
+    B[i, j] += A[i, j] * X[j, 0]
+""",
+        A="IJ",
+        B="IJ",
+        X="CF",
+        Y="IF",
+    )
+    A, x = matrix(rng), numbers(rng, 7, 3)
+    squares = scipy.sparse.csr_array((A.data**2, A.indices, A.indptr), A.shape)
+    for rules, arguments in structures_of(A)[: 2 if executor is st.interpret else 1]:
+        y, b = np.ones((11, 3), "float32"), np.ones(A.nnz, "float32")
+        executor(st.format_decompose(func, rules))(A=A, B=b, X=x, Y=y, **arguments)
+        assert_array_equal(y, 1 + squares @ x)
+        assert_array_equal(b, 1 + A.data * x[A.indices, 0])
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_gradients_pass_through_the_copies(power, rng):
+    A, x, dx = matrix(rng), numbers(rng, 7, 3), garbage((7, 3))
+    func = product_of(f"Y[i, f] += {'A[i, j] * ' * power}X[j, f]")
+    rules, arguments = structures_of(A)[0]
+    func, y = st.format_decompose(func, rules), garbage((11, 3))
+    st.interpret(func)(A=A, X=x, Y=y, **arguments)
+    st.interpret(st.grad(func, ["X"], ["Y"]))(A=A, X=x, Y=y, dY=y.copy(), dX=dx, **arguments)
+    A.data **= power
+    assert_array_equal(dx, A.T @ y)
 
 
 def test_several_buffers(rng):
