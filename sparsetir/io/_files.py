@@ -3,8 +3,7 @@
 import gzip
 import os
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from io import BytesIO
 from typing import BinaryIO, TypeVar, cast
 
@@ -27,7 +26,11 @@ def read_file(
     if "\0" in name:
         raise InputError(f"{name!r}: a path cannot hold a null character")
     try:
-        with _open(name) as stream:
+        with open(name, "rb") as file:
+            stream: BinaryIO = file if file.seekable() else BytesIO(file.read())
+            # Browsers unpack a .gz and keep its name, so only the content can tell.
+            if head_of(stream).startswith(_GZIP_MAGIC):
+                stream = cast(BinaryIO, gzip.GzipFile(fileobj=stream, mode="rb"))
             if not head_of(stream):
                 raise FileFault("the file is empty")
             return reader(name, stream)
@@ -40,18 +43,6 @@ def read_file(
         raise InputError(f"{name}: {error.strerror or error}") from error
     except MemoryError as error:
         raise InputError(f"{name}: the content does not fit in the free memory") from error
-
-
-@contextmanager
-def _open(name: str) -> Iterator[BinaryIO]:
-    with open(name, "rb") as file:
-        stream: BinaryIO = file if file.seekable() else BytesIO(file.read())
-        # Browsers unpack a .gz and keep its name, so only the content can tell.
-        if head_of(stream).startswith(_GZIP_MAGIC):
-            with gzip.GzipFile(fileobj=stream, mode="rb") as unpacked:
-                yield cast(BinaryIO, unpacked)
-        else:
-            yield stream
 
 
 def head_of(stream: BinaryIO) -> bytes:

@@ -31,8 +31,5 @@ def check_memory(size: int, subject: str, line: int | None = None) -> None:
     """Refuses what cannot fit: the system would kill the process rather than raise."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if size > memory:
-        raise FileFault(
-            f"{subject} needs {size / 2**30:,.1f} GiB; "
-            f"the limit is this machine's memory, {memory / 2**30:,.1f} GiB",
-            line,
-        )
+        limit = f"the limit is this machine's memory, {memory / 2**30:,.1f} GiB"
+        raise FileFault(f"{subject} needs {size / 2**30:,.1f} GiB; {limit}", line)

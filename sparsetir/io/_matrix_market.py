@@ -5,7 +5,8 @@
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
@@ -13,63 +14,53 @@ import scipy.sparse
 
 from sparsetir.io._fault import FileFault, quote
 from sparsetir.io._limits import check_size
-from sparsetir.io._structure import csr_from_coordinates, first_true
-from sparsetir.io._text import Table, TextReader, parse_integer
+from sparsetir.io._structure import check_count, csr_from_coordinates, first_true
+from sparsetir.io._table.reader import Column, Table
+from sparsetir.io._text import chunks_of, lines_of, parse_integer
 
 # Network Repository writes one % where the standard has two.
-BANNER = re.compile(r"\s*%%?\s*MatrixMarket\s", re.IGNORECASE)
+BANNER = re.compile(r"\s*%%?\s*MatrixMarket\b", re.IGNORECASE)
 
+_Entries = tuple[np.ndarray, np.ndarray, np.ndarray]
 _EXAMPLE_BANNER = "'%%MatrixMarket matrix coordinate real general'"
-_VALUE_TYPES = {
-    "real": np.float64,
-    "double": np.float64,
-    "integer": np.int64,
-    "unsigned-integer": np.int64,
+_VALUE_TYPES: dict[str, type | None] = {
+    **dict.fromkeys(["real", "double", "float", "single"], np.float64),
+    **dict.fromkeys(["integer", "unsigned-integer", "int", "long"], np.int64),
     "pattern": None,
 }
 # What an entry is multiplied by across the diagonal. A real Hermitian matrix is symmetric.
 _MIRROR_SIGNS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
 
 
-@dataclass(frozen=True)
-class _Header:
-    is_array: bool
-    value_type: type | None
-    mirror_sign: int
-    shape: tuple[int, int]
-    entries: int
-
-
 def read_matrix_market(stream: BinaryIO) -> scipy.sparse.csr_array:
-    with TextReader(stream) as reader:
-        header = _read_header(reader)
-        fields: list[tuple[str, type]] = []
-        if not header.is_array:
-            fields += [("row", np.int64), ("column", np.int64)]
-        if header.value_type:
-            fields += [("value", header.value_type)]
-        table = reader.read_table(np.dtype(fields), header.entries)
+    lines = lines_of(stream)
+    line, text = next(lines)
+    layout, field, symmetry = _read_banner(line, text)
+    while text.lstrip().startswith("%"):
+        line, text = next(lines, (line, ""))
+    if not text:
+        raise FileFault("the file is cut short: the line of sizes is missing", line)
+    shape, entries = _read_sizes(text.partition("%")[0].split(), layout, symmetry, line)
+    kinds = {"row": np.int64, "column": np.int64} if layout == "coordinate" else {}
+    fields = [*kinds.items(), ("value", _VALUE_TYPES[field])]
+    columns = [Column(name, at, kind) for at, (name, kind) in enumerate(fields) if kind]
+    table = Table(columns, len(columns))
+    records = table.read(chunks_of(stream, line))
+    line_of = partial(table.line_of, stream=stream, after=line)
+    check_count(len(records), entries, line_of)
+    sign = _MIRROR_SIGNS[symmetry]
+    if layout == "array":
+        return csr_from_coordinates(*_array_entries(records["value"], shape[0], sign), shape, sign)
+    return csr_from_coordinates(*_coordinate_entries(records, shape, sign, line_of), shape, sign)
 
-    read_entries = _array_entries if header.is_array else _coordinate_entries
-    values, rows, cols = read_entries(header, table)
-    if header.mirror_sign:
-        mirrored = rows != cols
-        values = np.concatenate([values, header.mirror_sign * values[mirrored]])
-        rows, cols = np.concatenate([rows, cols[mirrored]]), np.concatenate([cols, rows[mirrored]])
-    return csr_from_coordinates(values, rows, cols, header.shape)
 
-
-def _read_banner(reader: TextReader) -> tuple[str, str, str]:
-    text = reader.next_line() or ""
-    banner = BANNER.match(text)
-    words = text[banner.end() :].lower().split() if banner else []
+def _read_banner(line: int, text: str) -> tuple[str, str, str]:
+    words = BANNER.sub("", text, count=1).lower().split()
     if len(words) != 4:
-        raise FileFault(
-            f"expected a banner such as {_EXAMPLE_BANNER}, found {quote(text)}", reader.line or 1
-        )
+        raise FileFault(f"expected a banner such as {_EXAMPLE_BANNER}, found {quote(text)}", line)
     kind, layout, field, symmetry = words
     if field == "complex":
-        raise FileFault("complex matrices are not supported", reader.line)
+        raise FileFault("complex matrices are not supported", line)
     for word, choices in (
         (kind, ["matrix"]),
         (layout, ["coordinate", "array"]),
@@ -77,78 +68,58 @@ def _read_banner(reader: TextReader) -> tuple[str, str, str]:
         (symmetry, list(_MIRROR_SIGNS)),
     ):
         if word not in choices:
-            raise FileFault(
-                f"the banner has {quote(word)}; expected {' or '.join(choices)}", reader.line
-            )
+            raise FileFault(f"the banner has {quote(word)}; expected {' or '.join(choices)}", line)
     if field == "pattern" and (layout == "array" or symmetry == "skew-symmetric"):
-        raise FileFault(
-            f"'{layout} {symmetry}' needs values, so it cannot be 'pattern'", reader.line
-        )
+        raise FileFault(f"'{layout} {symmetry}' needs values, so it cannot be 'pattern'", line)
     return layout, field, symmetry
 
 
-def _read_header(reader: TextReader) -> _Header:
-    layout, field, symmetry = _read_banner(reader)
-    is_array, mirror_sign = layout == "array", _MIRROR_SIGNS[symmetry]
-    names = ["rows", "columns"] if is_array else ["rows", "columns", "entries"]
-    text = reader.next_content()
-    if text is None:
-        raise FileFault("the file is cut short: the line of sizes is missing", reader.line)
-    if len(text.split()) != len(names):
-        raise FileFault(f"expected '{' '.join(names)}', found {quote(text)}", reader.line)
-    rows, cols, *declared = (parse_integer(word, "size", reader.line) for word in text.split())
-    if mirror_sign and rows != cols:
-        raise FileFault(f"a {symmetry} matrix must be square, not {rows} x {cols}", reader.line)
-    if is_array:
-        # One triangle: with the diagonal if symmetric, without it if skew-symmetric.
-        entries = rows * (rows + mirror_sign) // 2 if mirror_sign else rows * cols
-    else:
-        [entries] = declared
-    check_size(rows, cols, entries, reader.line)
-    return _Header(is_array, _VALUE_TYPES[field], mirror_sign, (rows, cols), entries)
+def _read_sizes(
+    words: list[str], layout: str, symmetry: str, line: int
+) -> tuple[tuple[int, int], int]:
+    names = ["rows", "columns"] if layout == "array" else ["rows", "columns", "entries"]
+    if len(words) != len(names):
+        raise FileFault(f"expected '{' '.join(names)}', found {quote(' '.join(words))}", line)
+    rows, cols, *declared = (parse_integer(word, "size", line) for word in words)
+    if (sign := _MIRROR_SIGNS[symmetry]) and rows != cols:
+        raise FileFault(f"a {symmetry} matrix must be square, not {rows} x {cols}", line)
+    # An array may hold one triangle: with the diagonal if symmetric, without if skew-symmetric.
+    [entries] = declared or [rows * (rows + sign) // 2 if sign else rows * cols]
+    check_size(rows, cols, entries, line)
+    return (rows, cols), entries
 
 
-def _array_entries(header: _Header, table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    values = table.records["value"]
+def _array_entries(values: np.ndarray, height: int, sign: int) -> _Entries:
     stored = np.flatnonzero(values)
-    if header.mirror_sign:
+    if sign:
         # The lower triangle by columns is the upper one by rows, transposed.
-        cols, rows = np.triu_indices(header.shape[0], k=0 if header.mirror_sign > 0 else 1)
+        cols, rows = np.triu_indices(height, k=0 if sign > 0 else 1)
         return values[stored], rows[stored], cols[stored]
-    cols, rows = np.divmod(stored, header.shape[0])
+    cols, rows = np.divmod(stored, height)
     return values[stored], rows, cols
 
 
-def _coordinate_entries(header: _Header, table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    for name, extent in zip(("row", "column"), header.shape, strict=True):
-        ids = table.records[name]
+def _coordinate_entries(
+    records: np.ndarray, shape: tuple[int, int], sign: int, line_of: Callable[[int], int]
+) -> _Entries:
+    for name, extent in zip(("row", "column"), shape, strict=True):
+        ids = records[name]
         if (at := first_true((ids < 1) | (ids > extent))) is not None:
             hint = "; Matrix Market counts from 1" if ids[at] == 0 else ""
-            raise FileFault(f"{name} {ids[at]} is outside 1 to {extent}{hint}", table.line_of(at))
-    rows, cols = table.records["row"] - 1, table.records["column"] - 1
-    values = table.records["value"] if header.value_type else np.ones(len(rows))
-    if header.mirror_sign:
-        _check_no_entry_has_its_mirror(rows, cols, header.shape[0], table)
-    if header.mirror_sign < 0 and (at := first_true((rows == cols) & (values != 0))) is not None:
-        raise FileFault(
-            f"a skew-symmetric matrix has a zero diagonal, but this entry is {values[at]}",
-            table.line_of(at),
-        )
+            raise FileFault(f"{name} {ids[at]} is outside 1 to {extent}{hint}", line_of(at))
+    rows, cols = records["row"] - 1, records["column"] - 1
+    values = records["value"] if "value" in (records.dtype.names or ()) else np.ones(len(rows))
+    if sign < 0 and (at := first_true((rows == cols) & (values != 0))) is not None:
+        cause = f"a skew-symmetric matrix has a zero diagonal, but this entry is {values[at]}"
+        raise FileFault(cause, line_of(at))
+    # A mirrored pair may be one entry written twice or two to be summed, so neither is assumed.
+    if sign and (upper := rows < cols).any() and (lower := rows > cols).any():
+        keys = np.maximum(rows, cols) * shape[0] + np.minimum(rows, cols)
+        if (at := first_true(upper & np.isin(keys, keys[lower]))) is not None:
+            mirror = line_of(int(np.argmax(lower & (keys == keys[at]))))
+            raise FileFault(
+                f"entry ({rows[at] + 1}, {cols[at] + 1}) mirrors the one on line {mirror}; "
+                "store one triangle, or declare the matrix 'general'",
+                line_of(at),
+            )
     return values, rows, cols
-
-
-def _check_no_entry_has_its_mirror(
-    rows: np.ndarray, cols: np.ndarray, size: int, table: Table
-) -> None:
-    """Such a pair may be one entry written twice or two to be summed, so neither is assumed."""
-    upper, lower = rows < cols, rows > cols
-    if not (upper.any() and lower.any()):
-        return
-    keys = np.maximum(rows, cols) * size + np.minimum(rows, cols)
-    if (at := first_true(upper & np.isin(keys, keys[lower]))) is not None:
-        mirror = int(np.argmax(lower & (keys == keys[at])))
-        raise FileFault(
-            f"entry ({rows[at] + 1}, {cols[at] + 1}) mirrors the one on line "
-            f"{table.line_of(mirror)}; store one triangle, or declare the matrix 'general'",
-            table.line_of(at),
-        )

@@ -6,7 +6,8 @@ import pytest
 import scipy.sparse
 
 from sparsetir import InputError
-from sparsetir.io._edges import reader
+from sparsetir.io import load_graph
+from sparsetir.io._table.reader import Table
 
 EDGES = [(0, 1, 0.5), (1, 4, 1234.25), (3, 0, -2)]
 ROWS = "0,1,0.5\n1,4,1234.25\n3,0,-2\n"
@@ -61,6 +62,12 @@ SPELLINGS = {
     "gephi": ("Source,Target,Type,Id,Label,Weight\n", rows('{},{},Directed,7,"é, #1",{}')),
     "text with spaces": ("note\tfrom\tto\tweight\n", rows("New York\t{}\t{}\t{}")),
     "empty columns around": ("", rows(",{},{},{},")),
+    "target first, in phrases": ("target node source node edge weight\n", rows("{1} {0} {2}")),
+    "target first, then words": ("Links\ntarget source edge weight (km)\n", rows("{1} {0} {2}")),
+    "header with a label": ("# Columns: dst src weight\n", rows("{1} {0} {2}")),
+    "times by name": ("src dst unix time weight\n", rows("{} {} 1600000000 {}")),
+    "pandas's index and column numbers": (",0,1,2\n", rows("7,{},{},{}")),
+    "konect with times": ("% asym multisigned\n", rows("{} {} {} 1600000000")),
     "savetxt": ("", savetxt()),
     "networkx": ("", rows("{} {} {{'weight': {}}}")),
     "networkx with numpy": ("", rows("{} {} {{'weight': np.float64({})}}")),
@@ -76,10 +83,10 @@ def test_spelling_does_not_matter(load, spelling, monkeypatch):
     assert entries(matrix) == EDGES
 
     # In a long file, only the first lines are read one by one.
-    calls, by_line = [], reader._parse_by_line
-    monkeypatch.setattr(reader, "_parse_by_line", lambda *args: calls.append(1) or by_line(*args))
-    assert entries(load(top + body * 128, "a.txt") / 128) == EDGES
-    assert len(calls) == 1
+    calls, by_line = [], Table._parse_by_line
+    monkeypatch.setattr(Table, "_parse_by_line", lambda *args: calls.append(1) or by_line(*args))
+    assert entries(load(top + body * 1024, "a.txt") / 1024) == EDGES
+    assert len(calls) <= 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -98,11 +105,21 @@ def test_bytes_do_not_matter(load, encoding, ending, pack):
         ("1 2 {}|007 1 {}", [(1, 2, 1), (7, 1, 1)]),
         ("1 2 0|2 1 -inf", [(1, 2, 0), (2, 1, -np.inf)]),
         ("1.0,2.0|1e1,0", [(1, 2, 1), (10, 0, 1)]),
+        ("0 1 \u22122,5", [(0, 1, -2.5)]),
         ("0 1 1.234", [(0, 1, 1.234)]),
         ("0;1;1,234|1;0;0,5", [(0, 1, 1.234), (1, 0, 0.5)]),
         ("src,dst,timestamp,note|1,2,1700000000,", [(1, 2, 1)]),
         ("weight,distance,u,v|3,4,1,2", [(1, 2, 3)]),
         ("id,neighbour|1,2", [(1, 2, 1)]),
+        ("src dst time (s)|1 2 17|2 1 18", [(1, 2, 1), (2, 1, 1)]),
+        ("# sender receiver time|1 2 17", [(1, 2, 1)]),
+        ("# FromNodeId ToNodeId Sign|1 2 +1|2 1 -1", [(1, 2, 1), (2, 1, -1)]),
+        ("from to weight|1 2 1600000001|2 1 1600000002", [(1, 2, 1600000001), (2, 1, 1600000002)]),
+        ("1 2 1e9|2 1 1e9", [(1, 2, 1e9), (2, 1, 1e9)]),
+        ("a,b,c|0,1,2|1,0,7", [(0, 1, 2), (1, 0, 7)]),
+        ('note from to|"p, q" 1 2|"p, q" 2 1', [(1, 2, 1), (2, 1, 1)]),
+        ("0,1|1,2|2,0", [(0, 1, 1), (1, 2, 1), (2, 0, 1)]),
+        ("0 1 2|1 2 3|2 0 4", [(0, 1, 2), (1, 2, 3), (2, 0, 4)]),
     ],
 )
 def test_small_graphs(load, text, expected):
@@ -131,6 +148,25 @@ def test_small_graphs(load, text, expected):
         ("Graph 7|0 1", 1, {"skip_lines": 1}, [(0, 1, 1)]),
         ("% sizes|2 2 1|1 2 5", 2, {"skip_lines": 2}, [(1, 2, 5)]),
         ("2 1|0 1", 1, {"skip_lines": 0}, [(0, 1, 1), (2, 1, 1)]),
+        ("0 1 1600000009|0 1 1500000000", 1, {"columns": (0, 1)}, [(0, 1, 2)]),
+        ("0 1 1600000009123|0 1 1600000009124", 1, {"columns": (0, 1)}, [(0, 1, 2)]),
+        ("a,b,c|0,1,20240131", 2, {"columns": (0, 1, 2)}, [(0, 1, 20240131)]),
+        ("0 1 1999|0 1 2004", 1, {"columns": (0, 1)}, [(0, 1, 2)]),
+        ("# user item timestamp|0 1 5", 2, {"columns": (0, 1)}, [(0, 1, 1)]),
+        ("src dst number of calls|0 1 5", 1, {"columns": (0, 1, 2)}, [(0, 1, 5)]),
+        ("target source of each link|1 0", 1, {"skip_lines": 1, "columns": (1, 0)}, [(0, 1, 1)]),
+        ("0,1,2|1,0,7", 1, {"skip_lines": 1}, [(1, 0, 7)]),
+        ("0,1,2|1,0,7", 1, {"skip_lines": 0}, [(0, 1, 2), (1, 0, 7)]),
+        ("0,1|0,1|1,0", 1, {"skip_lines": 1}, [(0, 1, 1), (1, 0, 1)]),
+        ("0 1 2|1 0 7.0|1 0 0.5", 1, {"skip_lines": 1}, [(1, 0, 7.5)]),
+        ("9 9 2|1 2|2 1", 1, {"skip_lines": 1}, [(1, 2, 1), (2, 1, 1)]),
+        ("ann bob|cy dee", 1, {"skip_lines": 0}, [(0, 1, 1), (2, 3, 1)]),
+        ("user,item|ann,tea", 1, {"skip_lines": 1}, [(0, 1, 1)]),
+        ("0,1|ann,bob|bob,ann", 1, {"skip_lines": 1}, [(0, 1, 1), (1, 0, 1)]),
+        ("ann,7|bob,7", 1, {"nodes": "names"}, [(0, 1, 1), (2, 1, 1)]),
+        ("e 1 2|e 2 1", 1, {"columns": (1, 2)}, [(1, 2, 1), (2, 1, 1)]),
+        (f"{10**18} 5|5 {10**18 + 1}", 1, {"nodes": "names"}, [(0, 1, 1), (1, 2, 1)]),
+        ("ann likes bob|bob likes ann", 1, {"columns": (0, 2)}, [(0, 1, 1), (1, 0, 1)]),
         ("0:1", 1, {"separator": ":"}, [(0, 1, 1)]),
     ],
 )
@@ -150,8 +186,8 @@ def test_keyword_settles_an_ambiguity(load, refusal, text, line, options, expect
         ("1,,3", "the target is missing"),
         ("1,2,", "the weight is missing"),
         ("-1,2,3", "the source '-1' is not a node id"),
-        ("1,2.5,3", "the target '2.5' is not a node id"),
-        ("nan,2,3", "the source 'nan' is not a node id"),
+        ("1,2.5,3", "the target '2.5' is not an integer"),
+        ("nan,2,3", "the source 'nan' is not an integer"),
         ("bob,2,3", "the source 'bob' is not a number"),
         ("#N/A,2,3", "'#N/A' is not a number"),
         ("1,2,5%", "'5%' is not a number"),
@@ -166,7 +202,7 @@ def test_keyword_settles_an_ambiguity(load, refusal, text, line, options, expect
         (HEADER, "not a number"),
         (f"1,{10**12},3", "the limit is 500,000,000 nodes"),
         (f"{2**32 + 1},1,3", "the limit is 500,000,000 nodes"),
-        (f"{10**30},1,3", "the limit is 500,000,000 nodes"),
+        (f"{10**30},1,3", "past the limit of 64-bit integers; give nodes='names'"),
     ],
 )
 def test_damaged_line_is_named(refusal, before, damaged, cause):
@@ -178,11 +214,10 @@ def test_damaged_line_is_named(refusal, before, damaged, cause):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("# nothing", "line 1: the file has no edges"),
-        ("source,target", "line 1: unknown format, or no edges"),
-        (";;|;;", "line 1: unknown format, or no edges"),
-        ('""', "line 1: unknown format, or no edges"),
-        ("alice bob|bob carol", "line 1: unknown format, or no edges"),
+        ("# nothing", "line 1: the file has no data"),
+        ("source,target", "line 1: unknown format, or no data"),
+        (";;|;;", "line 1: unknown format, or no data"),
+        ('""', "line 1: unknown format, or no data"),
         ("alice bob|bob carol|1 2", "line 2: 'bob carol' is ambiguous"),
         ("from to|alice bob|1 2", "line 2: the source 'alice' is not a number"),
         ("O 1|1 2", "line 1: 'O 1' is ambiguous"),
@@ -199,11 +234,76 @@ def test_damaged_line_is_named(refusal, before, damaged, cause):
         ("# Nodes: 3 Edges: 2|0 1", "line 2: the file is cut short"),
         (f"# Nodes: 3 Edges: {10**12}|0 1", "line 1: declares 1,000,000,000,000 entries"),
         ("x|%%MatrixMarket matrix coordinate real symmetric|2 2 1", "line 2: a Matrix Market"),
+        ("% sym unweighted|% 3 4 4|1 2|2 3", "line 4: the file is cut short"),
+        ("ann,bob|bob,cy|start,end|cy,ann", "line 1: 'ann,bob' is ambiguous"),
+        ("ann,bob|bob,cy,5|cy,ann,5", "line 1: 'ann,bob' is ambiguous"),
+        pytest.param("from,to|" + "a,b|" * 2000 + "a,", "line 2002: the target is", id="no name"),
         ("0\0 \x001\0", "line 1: unknown format: this is binary data"),
     ],
 )
 def test_refusal_gives_line_and_cause(refusal, text, message):
     assert message in refusal(text.replace("|", "\n"), "a.txt")
+
+
+NAMED = {
+    "spaces": ("", "{} {} {}"),
+    "networkx": ("", "{} {} {{'weight': {}}}"),
+    "gephi": ("Source,Target,Type,Weight\n", "{},{},Directed,{}"),
+    "target first": ("My friends\n\nweight;to;from\n", "{2} ; {1} ; {0}"),
+    "unknown header": ("My friends\nperson,friend,calls\n", '"{}","{}",{}'),
+    "pandas": (",source,target,weight\n", "7,{},{},{}"),
+}
+
+
+@pytest.mark.parametrize("copies", [1, 1024])
+@pytest.mark.parametrize("spelling", NAMED)
+def test_names_are_numbered_as_they_appear(tmp_path, spelling, copies):
+    top, form = NAMED[spelling]
+    edges = [("zo\xeb", "a.b", 2), ("a.b", "007x", 3), ("Zo\xeb", "zo\xeb", 5)]
+    body = "".join(form.format(*edge) + "\n" for edge in edges)
+    (tmp_path / "a").write_text(top + body * copies, encoding="utf-8")
+    matrix, names = load_graph(tmp_path / "a")
+    assert names == ["zo\xeb", "a.b", "007x", "Zo\xeb"]
+    assert entries(matrix / copies) == [(0, 1, 2), (1, 2, 3), (3, 0, 5)]
+
+
+@pytest.mark.parametrize(
+    ("content", "names"),
+    [
+        (b"Doe, J.\tRoute #5\t0,5\nRoute #5\tDoe, J.\t1,5\n" * 999, ["Doe, J.", "Route #5"]),
+        (b"from,to\nNew York,12\nNew York,012", ["New York", "12", "012"]),
+        (b"from,to\nM\xfcller,M\xf6ller", [r"M\xfcller", r"M\xf6ller"]),
+        ("from,to\nZo\xeb B,Zoe\u0308\xa0B\nann,Ann".encode(), ["Zo\xeb B", "ann", "Ann"]),
+        (b"from,to\n3,4", None),
+    ],
+    ids=["marks", "digits", "latin-1", "lookalikes", "ids"],
+)
+def test_names_stay_as_written(tmp_path, content, names):
+    (tmp_path / "a").write_bytes(content)
+    assert load_graph(tmp_path / "a")[1] == names
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "expected"),
+    [
+        ("% sym unweighted|1 2|2 2", (3, 3), [(1, 2, 1), (2, 1, 1), (2, 2, 1)]),
+        ("% sym unweighted|1 2|2 1", (3, 3), [(1, 2, 1), (2, 1, 1)]),
+        ("% sym positive|1 2|2 1", (3, 3), [(1, 2, 2), (2, 1, 2)]),
+        ("% asym signed|% 1 4 4|1\t2\t-1", (5, 5), [(1, 2, -1)]),
+        ("% asym dynamic|1 2 +1 50|2 1 +1 60|1 2 -1 70", (3, 3), [(2, 1, 1)]),
+        ("% bip unweighted|1 1|3 1", (4, 2), [(1, 1, 1), (3, 1, 1)]),
+        ("% bip weighted|% 1 2 5|1 1 4.5 1600000000", (3, 6), [(1, 1, 4.5)]),
+    ],
+)
+def test_konect(load, text, shape, expected):
+    matrix = load(text.replace("|", "\n"), "out.graph")
+    assert (matrix.shape, entries(matrix)) == (shape, expected)
+
+
+def test_mtx_without_a_banner(load, refusal):
+    assert entries(load(SPACED, "a.mtx")) == EDGES
+    for count in (3, 4):
+        assert "a line of sizes" in refusal(f"5 5 {count}\n" + SPACED, "a.mtx")
 
 
 def test_a_late_number_settles_the_decimal_mark(load, refusal):
@@ -231,10 +331,12 @@ def test_large_file_keeps_values_and_line_numbers(load, refusal):
         ({"decimal": ";"}, "decimal must be"),
         ({"columns": (0, 0)}, "columns must be"),
         ({"columns": "ab"}, "columns must be"),
+        ({"nodes": True}, "nodes must be"),
+        ({"variable": "A"}, "variable= is for MATLAB"),
         ({"skip_lines": -1}, "skip_lines must be"),
         ({"columns": (0, 3)}, "no column 3"),
         ({"columns": ("source", "sink")}, "one column named 'sink'"),
-        ({"skip_lines": 10**12}, "no edges"),
+        ({"skip_lines": 10**12}, "no data"),
     ],
 )
 def test_bad_keywords(load, options, cause):

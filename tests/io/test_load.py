@@ -73,7 +73,7 @@ def test_damaged_byte_is_refused_or_harmless(load, name):
 def test_files_that_are_no_matrix(refusal):
     assert refusal(b"") == ": the file is empty"
     assert "unknown format" in refusal("hello", "a.txt")
-    assert "line 1: expected a banner" in refusal("<!DOCTYPE html>")
+    assert "line 1: unknown format" in refusal("<!DOCTYPE html>")
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
         tar.addfile(tarfile.TarInfo("a.mtx"))

@@ -30,6 +30,18 @@ def test_reads_what_scipy_writes(load, layout, dtype, container):
     np.testing.assert_array_equal(matrix.toarray(), DENSE.astype(dtype))
 
 
+@pytest.mark.parametrize("prefix", ["adj_", "adj_matrix."])
+def test_adjacency_among_other_arrays(load, refusal, prefix):
+    def benchmark(**changes):
+        parts = {prefix + name: part for name, part in (CSR | changes).items() if name != "format"}
+        written = io.BytesIO()
+        np.savez(written, attr_data=[1], names=np.array([None]), **parts)
+        return written.getvalue()
+
+    assert load(benchmark(), "a.npz").toarray().tolist() == [[7, 0, 5], [0, 0, 0]]
+    assert "outside [0, 3)" in refusal(benchmark(indices=[3, 0]), "a.npz")
+
+
 def test_csr_keeps_its_order_and_repeats(load):
     matrix = load(archive(data=[5, 7, 9], indices=[2, 0, 2], indptr=[0, 3, 3]), "a.npz")
     assert (matrix.indices.tolist(), matrix.data.tolist()) == ([2, 0, 2], [5, 7, 9])
@@ -57,7 +69,7 @@ def test_unusual_archives(load, changes):
         ({"shape": [3]}, "1-dimensional"),
         ({"shape": [2, 10**12]}, "the limit is 500,000,000"),
         ({"data": [1j, 2]}, "complex"),
-        ({"data": np.array([5, None])}, "pickled"),
+        ({"data": np.array([5, None])}, "allow_pickle=False"),
         ({"data": [5]}, "indices has 2 items, but data has 1"),
         ({"indices": [0.5, 1]}, "indices is float64; expected integers"),
         ({"indices": [3, 0]}, "indices[0] is 3, outside [0, 3)"),
@@ -69,14 +81,14 @@ def test_unusual_archives(load, changes):
         ({"format": "bsr", "data": np.ones((2, 1, 2))}, "do not tile"),
         ({"format": "coo", "row": [0, 2], "col": [0, 0]}, "row[1] is 2"),
         ({"format": "coo", "row": [0, 0], "col": [0, 0], "data": np.int8([99, 99])}, "int8"),
-        ({"format": "dia", "offsets": [0, 0], "data": np.ones((2, 3))}, "twice"),
+        ({"format": "dia", "offsets": [0, 0], "data": np.ones((2, 3))}, "duplicate"),
     ],
 )
 def test_refusal_gives_the_cause(refusal, changes, cause):
     assert cause in refusal(archive(**changes), "a.npz")
 
 
-@pytest.mark.parametrize(("items", "cause"), [(10**15, "the limit is"), (2, "but holds 0")])
+@pytest.mark.parametrize(("items", "cause"), [(10**15, "does not fit"), (2, "cut short")])
 def test_array_header_is_not_trusted(refusal, items, cause):
     written = io.BytesIO(archive(data=None))
     with zipfile.ZipFile(written, "a") as zipped, zipped.open("data.npy", "w") as member:

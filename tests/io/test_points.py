@@ -50,6 +50,13 @@ GOOD = {
     "big.ply": binary_ply(">"),
     "quads.ply": binary_ply(">").replace(b"face 1", b"face 2") + b"\4" + bytes(16) + b"\n",
     "list_first.ply": binary_ply("<").replace(b"short id", b"list short int ids"),
+    "plain.xyz": saved(np.savetxt, POINTS),
+    "colours.xyz.gz": gzip.compress(saved(np.savetxt, widened(1, 2, 3), fmt="%g")),
+    "count.pts": b"4\n" + saved(np.savetxt, widened(9), fmt="%g"),
+    "cloudcompare.asc": b"//Z,Y,X\n" + saved(np.savetxt, POINTS[:, ::-1], delimiter=","),
+    "excel.csv": "Scan\n\n;X (m);Y (m);Z (m)\n0;1,5;-2;3\n1;-4;5,25;6\n2;7;8;-9\n3;0;1;2".encode(
+        "utf-16"
+    ),
     "points.npz": saved(np.savez, rgb=POINTS + 1, Points=POINTS),
 }
 BAD = {
@@ -58,17 +65,18 @@ BAD = {
     "sweep.bin": (GOOD["sweep.pcd.bin"], "ambiguous: as KITTI's 4 values"),
     "colours.bin": (widened(9, 9, 9).tobytes(), "ambiguous"),
     "kitti.pcd.bin": (GOOD["kitti.BIN"] * 5, "ambiguous: as nuScenes's 5 values"),
-    "short.npy": (GOOD["plain.npy"][:-1], "declares 48 bytes, but holds 47"),
-    "header.npy": (GOOD["plain.npy"][:20], "damaged or cut short"),
+    "short.npy": (GOOD["plain.npy"][:-1], "cut short"),
+    "long.npy": (GOOD["plain.npy"] + bytes(4), "more bytes than it declares"),
+    "header.npy": (GOOD["plain.npy"][:20], "damaged, cut short"),
     "transposed.npy": (saved(np.save, POINTS.T), r"shape \(3, 4\) is ambiguous"),
     "flat.npy": (saved(np.save, POINTS.ravel()), r"has shape \(12,\)"),
     "complex.npy": (saved(np.save, POINTS * 1j), "expected real numbers"),
-    "objects.npy": (saved(np.save, POINTS.astype(object)), "pickled"),
+    "objects.npy": (saved(np.save, POINTS.astype(object)), "allow_pickle=False"),
     "two.npz": (saved(np.savez, a=POINTS, b=POINTS), "found 'a, b'"),
-    "short.npz": (GOOD["named.npz"][:-30], "damaged or cut short"),
+    "short.npz": (GOOD["named.npz"][:-30], "damaged, cut short"),
     "header.ply": (TEXT[:60].encode(), "no end_header"),
     "short.ply": (TEXT[:-8].encode(), "line 18: the file is cut short"),
-    "long.ply": (TEXT.encode() + b"1 2 3 4\n", "line 20: more records"),
+    "long.ply": (TEXT.encode() + b"1 2 3 4\n", "line 20: more entries"),
     "comma.ply": (TEXT.replace("5.25", "5,25").encode(), "line 16: the y '5,25' is not a number"),
     "type.ply": (TEXT.replace("float z", "real z").encode(), "line 8: 'property real z'"),
     "flat.ply": (TEXT.replace("float z", "float w").encode(), "one number named z"),
@@ -79,6 +87,10 @@ BAD = {
     "shifted.ply": (GOOD["big.ply"].replace(b"end_header\n", b"end_header\n\n"), "bytes of"),
     "fewer.ply": (GOOD["big.ply"].replace(b"vertex 4", b"vertex 3"), "bytes of"),
     "huge.ply": (GOOD["big.ply"].replace(b"vertex 4", b"vertex 1000000000000"), "cut short"),
+    "flat.xyz": (b"1 2\n3 4\n", "line 1: expected x, y and z"),
+    "cut.xyz": (b"1 2 3\n4 5", "line 2: expected 3 fields"),
+    "cut.pts": (b"5" + GOOD["count.pts"][1:], "line 5: the file is cut short"),
+    "groups.xyz": (b"1,234 2 3\n", "ambiguous.*decimal="),
     "scan.las": (b"LASF", "unknown format"),
 }
 
@@ -98,6 +110,12 @@ def test_bad_files_are_refused_with_the_cause(tmp_path, name):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=f"{name}.*{cause}"):
         load_points(tmp_path / name)
+
+
+def test_keywords_settle_text(tmp_path):
+    (tmp_path / "a.xyz").write_text("Scan 7\n1,234:2:3\n")
+    points = load_points(tmp_path / "a.xyz", separator=":", decimal=",", skip_lines=1)
+    assert points.tolist() == [[1.234, 2, 3]]
 
 
 def test_columns_settles_a_layout(tmp_path):

@@ -3,12 +3,12 @@
 import re
 
 from sparsetir.io._fault import FileFault, quote
-from sparsetir.io._text import parse_real
+from sparsetir.io._table.dialect import is_number
 
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _THOUSANDS_IN_TEXT = re.compile(r"(?<![0-9])[1-9][0-9]{0,2}[.,][0-9]{3}(?![0-9eE])")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([., '\xa0\u202f])[0-9]{3}(\1[0-9]{3})*([.,][0-9]*)?")
-_HINT = "give load_matrix the decimal mark as decimal='.' or decimal=','"
+_HINT = "give the decimal mark as decimal='.' or decimal=','"
 
 
 class Decimals:
@@ -21,16 +21,18 @@ class Decimals:
         self._trusts_points = separator != ";"
         self._doubt: FileFault | None = None
 
-    def parse(self, word: str, name: str, line: int) -> float:
+    def pointed(self, word: str, name: str, line: int, is_real: bool) -> str:
+        """The word with a decimal point and no groups, if it is a number."""
         grouped = _GROUPED.fullmatch(word)
         if grouped and self._is_given and grouped[1] != self.mark:
             word = word.replace(grouped[1], "")
         elif grouped and not _MAY_BE_THOUSANDS.fullmatch(word):
             raise FileFault(f"the {name} {quote(word)} has grouped digits; {_HINT}", line)
-        value = parse_real(word, name, line, marks=".,")
-        if mark := next((mark for mark in ".," if mark in word), None):
-            self._learn(mark, word, name, line)
-        return value
+        marks = [mark for mark in word if mark in ".,"]
+        if len(marks) != 1 or not is_number(word):
+            return word
+        self._learn(marks[0], word, name, line, is_real)
+        return word.replace(",", ".")
 
     def may_settle(self, text: str) -> bool:
         """Whether a number in `text` may remove a doubt, so that each has to be parsed here."""
@@ -42,16 +44,13 @@ class Decimals:
         if self._doubt and not self.is_certain:
             raise self._doubt
 
-    def _learn(self, mark: str, word: str, name: str, line: int) -> None:
+    def _learn(self, mark: str, word: str, name: str, line: int, is_real: bool) -> None:
         if self.mark not in (None, mark):
             hint = "" if self._is_given else f" on earlier lines; if digits are grouped, {_HINT}"
-            raise FileFault(
-                f"the {name} {quote(word)} has {mark!r}, but the decimal mark is "
-                f"{self.mark!r}{hint}",
-                line,
-            )
+            cause = f"has {mark!r}, but the decimal mark is {self.mark!r}{hint}"
+            raise FileFault(f"the {name} {quote(word)} {cause}", line)
         self.mark = mark
         if not _MAY_BE_THOUSANDS.fullmatch(word):
             self.is_certain = True
-        elif not (self._doubt or (mark == "." and name == "weight" and self._trusts_points)):
+        elif not (self._doubt or (mark == "." and is_real and self._trusts_points)):
             self._doubt = FileFault(f"the {name} {quote(word)} is ambiguous; {_HINT}", line)

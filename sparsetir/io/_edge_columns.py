@@ -3,31 +3,26 @@
 import re
 from collections.abc import Sequence
 
-from sparsetir.io._edges.dialect import is_number
 from sparsetir.io._fault import FileFault, quote
+from sparsetir.io._table.dialect import is_number
 
-COLUMNS_HINT = "give load_matrix the source, the target and any weight as columns="
+COLUMNS_HINT = "give the source, the target and any weight as columns="
+TIME = "(unix|epoch)?(time|timestamp|ts|date|datetime|epoch|year)(s|ms|utc)?"
 
-_NODE = "(node|vertex)?(id|idx|index)?"
+_NODE = "(node|vertex)?(id|idx|index|name)?"
+_NUMBERED = "(node|vertex|id)"
+_SOURCE = "source|src|from|origin|start|row|sender"
+_TARGET = "target|tgt|dst|dest|destination|to|end|col|column|receiver|recipient"
+_MEASURES = "score|rating|cost|count|distance|length|capacity"
 # Each pair names the two ends. Letters count only in pairs: the v of "i j v" is a value.
 _ENDS = [
-    (
-        re.compile(f"{_NODE}(source|src|from|origin|start|row){_NODE}|(node|vertex|id)[1a]"),
-        re.compile(
-            f"{_NODE}(target|tgt|dst|dest|destination|to|end|col|column){_NODE}|(node|vertex|id)[2b]"
-        ),
-    ),
-    (re.compile("i"), re.compile("j")),
-    (re.compile("u"), re.compile("v")),
+    (f"{_NODE}({_SOURCE}){_NODE}|{_NUMBERED}[1a]", f"{_NODE}({_TARGET}){_NODE}|{_NUMBERED}[2b]"),
+    ("i", "j"),
+    ("u", "v"),
 ]
 # In order of preference.
-_WEIGHTS = [
-    re.compile("(edge)?weights?"),
-    re.compile("w|wt|v|x|val|values?|data|score|rating|cost|count|distance|length|capacity"),
-]
-_OTHER = re.compile(
-    "|unnamed0|(edge)?(id|idx|index|key|type|label)|rel|relation|time|timestamp|unixts|ts|date|year"
-)
+_WEIGHTS = ["(edge)?weights?", f"w|wt|v|x|val|values?|data|{_MEASURES}", "(edge)?sign"]
+_OTHER = f"|unnamed0|(edge)?(id|idx|index|key|type|label)|rel|relation|{TIME}"
 
 
 def plain(name: str) -> str:
@@ -35,8 +30,9 @@ def plain(name: str) -> str:
     return "".join(filter(str.isalnum, name.casefold()))
 
 
-def _matching(pattern: re.Pattern[str], names: list[str]) -> list[int]:
-    return [at for at, name in enumerate(names) if pattern.fullmatch(plain(name))]
+def _matching(pattern: str, names: list[str]) -> list[int]:
+    without_units = (re.sub(r"(?<=.)[(\[].*[)\]]$", "", name) for name in names)
+    return [at for at, name in enumerate(without_units) if re.fullmatch(pattern, plain(name))]
 
 
 def _named_ends(names: list[str]) -> tuple[list[int], list[int]] | None:

@@ -1,0 +1,1 @@
+"""Reads text that has a record on each line."""
