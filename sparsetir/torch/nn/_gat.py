@@ -13,10 +13,11 @@ from sparsetir.torch._tensors import require_tensor
 from sparsetir.torch.nn import _graph_parts as parts
 from sparsetir.torch.nn._gat_operator import ATTEND
 from sparsetir.torch.nn._graph import Loops
-from sparsetir.torch.nn._graph_operators import OVER_EDGES
+from sparsetir.torch.nn._graph_layer import GraphLayer
+from sparsetir.torch.nn._graph_operators import OVER_EDGES, WEIGHTED
 
 
-class GATConv(nn.Module):
+class GATConv(GraphLayer):
     """Each head sums a node's neighbours, weighted by the softmax of their edges' scores.
 
     ``fill_value`` gives the new self loops their ``edge_attr``: a number, a tensor, or the name
@@ -94,11 +95,16 @@ class GATConv(nn.Module):
             ones = src.new_ones(edges.shape[1] + looped, self.heads)
             tensors.append(nn.functional.dropout(ones, self.dropout, inplace=True))
         loops = Loops.REPLACED if self.add_self_loops else Loops.KEPT
-        flags = [1 if flag else 0 for flag in (has_bias, has_dropout, return_attention_weights)]
+        factors = self._edge_factors(edges, looped)
+        needs_weights = return_attention_weights or factors is not None
+        flags = [1 if flag else 0 for flag in (has_bias, has_dropout, needs_weights)]
         switches = [edges.shape[1], loops.value, looped, *flags]
         results = ATTEND([*tensors, structure_ticket([edges])], switches, [self.negative_slope])
 
-        out = results[0].flatten(1) if self.concat else results[0].mean(1)
+        out = results[0]
+        if factors is not None:
+            out = _summed(edges, tensors[0], results[1] * factors[:, None], len(dst), loops)
+        out = out.flatten(1) if self.concat else out.mean(1)
         if self.res is not None and targets is not None:
             out = out + self.res(targets)
         # The backward pass reads the operator's result, which the caller may not edit in place.
@@ -156,6 +162,13 @@ class GATConv(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, heads={self.heads}"
+
+
+def _summed(edges: Tensor, features: Tensor, weights: Tensor, rows: int, loops: Loops) -> Tensor:
+    """Each head's sum over the neighbours, with the given ``[edges, heads]``."""
+    heads = zip(features.to(weights.dtype).unbind(1), weights.unbind(1), strict=True)
+    sums = [WEIGHTED.apply([edges], list(head), rows, "sum", loops.value) for head in heads]
+    return torch.stack(sums, 1).to(features.dtype)
 
 
 def _scores(features: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:

@@ -10,10 +10,11 @@ from sparsetir.ops._options import count
 from sparsetir.torch._tensors import require_tensor
 from sparsetir.torch.nn import _graph_parts as parts
 from sparsetir.torch.nn._graph import Loops
+from sparsetir.torch.nn._graph_layer import GraphLayer
 from sparsetir.torch.nn._graph_operators import NORMALISED, OVER_NEIGHBOURS, WEIGHTED
 
 
-class GCNConv(nn.Module):
+class GCNConv(GraphLayer):
     """``D^-1/2 (A + I) D^-1/2 X W + b``, where ``D`` holds the weighted in-degrees.
 
     ``cached`` changes nothing: a graph's plan is always kept, and is never used for another.
@@ -53,7 +54,7 @@ class GCNConv(nn.Module):
         return out if self.bias is None else out + self.bias
 
     def _propagate(self, x: Tensor, edges: Tensor, weights: Tensor | None) -> Tensor:
-        if weights is not None:
+        if weights is not None or self.explain:
             return self._weighted(x.to(parts.sum_dtype(x)), edges, weights).to(x.dtype)
         if not self.normalize:
             return OVER_NEIGHBOURS.apply([edges], [x], x.shape[0], "sum")
@@ -61,7 +62,9 @@ class GCNConv(nn.Module):
         loops = Loops.REPLACED if self.add_self_loops else Loops.KEPT
         return NORMALISED.apply([edges], [x], x.shape[0], "sum", loops.value)
 
-    def _weighted(self, x: Tensor, edges: Tensor, weights: Tensor) -> Tensor:
+    def _weighted(self, x: Tensor, edges: Tensor, weights: Tensor | None) -> Tensor:
+        fill = 2 if self.improved and weights is not None else 1
+        weights = x.new_ones(edges.shape[1]) if weights is None else weights
         if require_tensor(weights, "edge_weight").shape not in (
             edges.shape[1:],
             (edges.shape[1], 1),
@@ -71,18 +74,21 @@ class GCNConv(nn.Module):
             )
         weights, nodes, loops = weights.flatten().to(x.dtype), x.shape[0], Loops.KEPT
         if self.add_self_loops:
-            weights = torch.cat([weights, weights.new_full((nodes,), 2 if self.improved else 1)])
+            weights = torch.cat([weights, weights.new_full((nodes,), fill)])
             loops = Loops.PREFERRED
 
-        def product(dense: Tensor) -> Tensor:
-            return WEIGHTED.apply([edges], [dense, weights], nodes, "sum", loops.value)
+        factors = self._edge_factors(edges, nodes if self.add_self_loops else 0)
+        masked = weights if factors is None else weights * factors.to(x.dtype)
+
+        def product(dense: Tensor, values: Tensor) -> Tensor:
+            return WEIGHTED.apply([edges], [dense, values], nodes, "sum", loops.value)
 
         if not self.normalize:
-            return product(x)
-        degrees = product(x.new_ones(nodes, 1))
+            return product(x, masked)
+        degrees = product(x.new_ones(nodes, 1), weights)
         # The inner mask keeps an infinite derivative out of the gradient.
         scales = degrees.masked_fill(degrees == 0, 1).rsqrt().masked_fill(degrees == 0, 0)
-        return scales * product(scales * x)
+        return scales * product(scales * x, masked)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}"

@@ -98,7 +98,10 @@ class _Weighted:
     def __init__(
         self, structure: Structure, inputs: Sequence[Tensor], rows: int, reduce: str, loops: int
     ) -> None:
-        graph = graph_of(structure, Layout(rows, rows, loops, rows if loops else 0))
+        sources = len(inputs[0])
+        graph = graph_of(
+            structure, Layout(rows, sources, loops, min(rows, sources) if loops else 0)
+        )
         self._spmm = spmm_for(inputs[0], graph.entries, reduce)
         self._places = torch.tensor(graph.places, dtype=torch.long, device=inputs[0].device)
 

@@ -10,10 +10,11 @@ from sparsetir.ops._options import count
 from sparsetir.torch._snapshots import snapshot
 from sparsetir.torch._tensors import require_tensor
 from sparsetir.torch.nn import _graph_parts as parts
+from sparsetir.torch.nn._graph_layer import GraphLayer
 from sparsetir.torch.nn._rgcn_operators import FROM_GROUPS, INTO_GROUPS, OVER_IDS, OVER_RELATIONS
 
 
-class RGCNConv(nn.Module):
+class RGCNConv(GraphLayer):
     """Joins a node's neighbours under each relation by ``aggr``, and applies that one's weight.
 
     In place of features, ``x`` may hold an id below ``in_channels`` for each node, or be None
@@ -97,8 +98,10 @@ class RGCNConv(nn.Module):
         x, weights = parts.checked_features(x, self._widths[0]), self._weights()
         x, weights = parts.as_operands(x, weights)
         nodes, reduce, operator = (targets, x.shape[0]), self._reduce, OVER_RELATIONS
-        if reduce in ("max", "min"):
-            x = INTO_GROUPS.apply(graph, [x], graph[1].shape[0], reduce, *nodes, len(weights))
+        factors = self._edge_factors(graph[0])
+        if reduce in ("max", "min") or factors is not None:
+            inputs = [x] if factors is None else [x, factors.to(x.dtype)]
+            x = INTO_GROUPS.apply(graph, inputs, graph[1].shape[0], reduce, *nodes, len(weights))
             reduce, operator = "sum", FROM_GROUPS
         # The operator has one set of nodes, which is both its sources and its targets.
         rows = torch.sym_max(x.shape[0], targets)
@@ -111,8 +114,14 @@ class RGCNConv(nn.Module):
             named = f"aggr={self.aggr!r}" if self.num_blocks is None else "num_blocks"
             raise InputError(f"{named} needs x to hold features, and does not support ids or None")
         parts.checked_ids(ids, ids.shape[:1], "x", "nodes")
-        weights = self._weights().flatten(0, 1)
-        return OVER_IDS.apply([*graph, ids], [weights], targets, self._reduce, self.num_relations)
+        inputs = [self._weights().flatten(0, 1)]
+        if (factors := self._edge_factors(graph[0])) is not None:
+            if self._reduce == "mean":
+                keys = graph[0][1].long() * self.num_relations + graph[1]
+                _, groups, sizes = keys.unique(return_inverse=True, return_counts=True)
+                factors = factors / sizes[groups].to(factors.device)
+            inputs.append(factors.to(inputs[0].dtype))
+        return OVER_IDS.apply([*graph, ids], inputs, targets, self._reduce, self.num_relations)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, num_relations={self.num_relations}"

@@ -86,7 +86,7 @@ def _over_ids(
     structure: Structure, inputs: Sequence[Tensor], rows: int, reduce: str, relations: int
 ) -> SpMM:
     """The structure ends with an id for each source, which picks a row of each weight."""
-    (weight,), ids = inputs, structure.tensors[2].cpu().numpy()
+    weight, ids = inputs[0], structure.tensors[2].cpu().numpy()
     edges, known = _typed(structure, rows, ids.size, relations), len(weight) // relations
     require_below(ids, known, "x")
     columns = edges.relations.astype(np.int64) * known + ids[edges.sources]

@@ -7,10 +7,12 @@ from torch import Tensor, nn
 from sparsetir.errors import InputError
 from sparsetir.ops._options import count
 from sparsetir.torch.nn import _graph_parts as parts
-from sparsetir.torch.nn._graph_operators import OVER_NEIGHBOURS
+from sparsetir.torch.nn._graph import Loops
+from sparsetir.torch.nn._graph_layer import GraphLayer
+from sparsetir.torch.nn._graph_operators import OVER_NEIGHBOURS, WEIGHTED
 
 
-class SAGEConv(nn.Module):
+class SAGEConv(GraphLayer):
     """``lin_l`` of the neighbours' features, joined by ``aggr``, plus ``lin_r`` of a node's own."""
 
     def __init__(
@@ -52,9 +54,13 @@ class SAGEConv(nn.Module):
         rows = parts.target_count(sources, targets, size)
         if self.lin is not None:
             sources = self.lin(sources).relu()
+        factors = self._edge_factors(edges)
 
         def joined(x: Tensor) -> Tensor:
-            return OVER_NEIGHBOURS.apply([edges], [x], rows, self._reduce)
+            if factors is None:
+                return OVER_NEIGHBOURS.apply([edges], [x], rows, self._reduce)
+            inputs = [x, factors.to(x.dtype)]
+            return WEIGHTED.apply([edges], inputs, rows, self._reduce, Loops.KEPT.value)
 
         out = self.lin_l(parts.over_nodes(joined, sources))
         if self.lin_r is not None and targets is not None:
