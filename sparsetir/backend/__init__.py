@@ -4,7 +4,13 @@ from tvm import IRModule
 from tvm.tirx import PrimFunc
 
 from sparsetir.backend.artifacts import cpu_artifact, cuda_artifact
-from sparsetir.backend.cuda.executors import GpuExecutor, SimulatedExecutor, check_fit, choose_arch
+from sparsetir.backend.cuda.executors import (
+    AnyGpuExecutor,
+    GpuExecutor,
+    SimulatedExecutor,
+    check_fit,
+    choose_arch,
+)
 from sparsetir.errors import InputError
 from sparsetir.ir.program import only_function
 from sparsetir.runtime import Kernel
@@ -40,11 +46,12 @@ def build(
         _ = executor.entry
         return Kernel(artifact.signature, executor)
     is_for_one_gpu = target == "cuda" or arch is not None
+    on_gpu = AnyGpuExecutor if arch is None else GpuExecutor
     arch = choose_arch(arch, needs_gpu=target == "cuda")
     artifact = cuda_artifact(func, deterministic)
     if is_for_one_gpu:
         check_fit(artifact.signature.name, artifact.source, arch)
-    kind = GpuExecutor if target == "cuda" else SimulatedExecutor
+    kind = on_gpu if target == "cuda" else SimulatedExecutor
     return Kernel(artifact.signature, kind(artifact.source, arch))
 
 

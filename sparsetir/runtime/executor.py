@@ -45,6 +45,10 @@ class Executor(abc.ABC):
             "for 'cuda', which with arch= needs no GPU"
         )
 
+    def suited_to(self, device: str) -> "Executor":
+        """The same kernel, with code that ``device`` can run."""
+        return self
+
     def on_device(self, launch: Callable[[Any], Any], device: str) -> Callable[[Any], Any]:
         """``launch``, run with the GPU ``device`` current, and on its current stream."""
         return cuda.on_current_stream(launch, device)

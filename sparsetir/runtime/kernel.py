@@ -171,7 +171,8 @@ class Kernel:
     def _launcher(
         self, values: Mapping[str, Number], device: str, uploaded: set[str], profiling: bool
     ) -> Launch:
-        run = self.executor.profile if profiling else self.executor.run
+        executor = self.executor.suited_to(device)
+        run = executor.profile if profiling else executor.run
         with_regions = profiling or self.executor.wants_regions
         launch = launcher(self.signature, values, device, run, with_regions)
         if uploaded:

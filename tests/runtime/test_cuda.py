@@ -8,6 +8,7 @@ import tvm_ffi
 import sparsetir as st
 from sparsetir import InputError, ToolchainError
 from sparsetir._tvm import nodes
+from sparsetir.backend.cuda import executors
 from sparsetir.runtime import arrays
 from tests.runtime.fake_gpus import FakeGpus
 from tests.runtime.fakes import add_func, add_kernel, kernel_of, spmm_case, spmm_func, spmm_kernel
@@ -72,6 +73,17 @@ def test_a_structure_from_one_gpu_serves_another(gpus):
     bound(gpus.tensor(a.data, 1), gpus.tensor(x, 1), out)
     np.testing.assert_array_equal(out.numpy(), a @ x)
     assert [t.device.index for t in gpus.uploads] == [1, 1]
+
+
+def test_a_call_on_another_kind_of_gpu_compiles_for_it(gpus, monkeypatch):
+    kinds, ran = {"cuda:0": (8, 0), "cuda:1": (9, 0)}, []
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda at="cuda:0": kinds[at])
+    monkeypatch.setattr(executors, "compile_library", lambda source, arch: b"")
+    monkeypatch.setattr(executors.GpuExecutor, "run", lambda self, args: ran.append(self.arch))
+    kernel = st.build(add_func(), "cuda")
+    for index in (1, 0, 1):
+        kernel(*(gpus.tensor(np.ones(2, "f"), index) for _ in range(2)))
+    assert ran == ["sm_90", "sm_80", "sm_90"]
 
 
 def test_uploads_are_recorded_on_every_stream_that_reads_them(gpus):

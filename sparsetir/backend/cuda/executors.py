@@ -14,6 +14,7 @@ from sparsetir._toolchain.architectures import FIRST_WITH_BFLOAT16, capability, 
 from sparsetir._toolchain.nvcc import compile_library
 from sparsetir._toolchain.resources import Resources, dynamic_shared_memory, resources_of
 from sparsetir.errors import InputError, ScheduleError, ToolchainError
+from sparsetir.runtime.cuda import require_torch
 from sparsetir.runtime.executor import Executor, Region
 from sparsetir.runtime.hardware import needs_of
 from sparsetir.runtime.native import NativeExecutor
@@ -70,6 +71,21 @@ class GpuExecutor(NativeExecutor):
 
     def resources(self) -> Resources:
         return resources_of(self.source, self.arch)
+
+
+class AnyGpuExecutor(GpuExecutor):
+    """For a build with no ``arch``. A call on another kind of GPU compiles for that one too."""
+
+    def __init__(self, source: str, arch: str) -> None:
+        super().__init__(source, arch)
+        self._others: dict[str, GpuExecutor] = {}
+
+    def suited_to(self, device: str) -> Executor:
+        arch = "sm_{}{}".format(*require_torch().cuda.get_device_capability(device))
+        if arch != self.arch and arch not in self._others:
+            check_fit(f"the kernel on {device}", self.source, arch)
+            self._others[arch] = GpuExecutor(self.source, arch)
+        return self._others.get(arch, self)
 
 
 class SimulatedExecutor(Executor):
