@@ -86,7 +86,7 @@ def _copy_package(to: Path) -> None:
 def _copy_ffi(to: Path) -> None:
     """tvm_ffi, through which the runtime calls a kernel. Only its `core` depends on Python."""
     for file in importlib.metadata.files(_FFI) or ():
-        if {"..", "__pycache__", "3rdparty", "src"}.isdisjoint(file.parts):
+        if {"..", "__pycache__", "3rdparty", "src", "cython", "stub"}.isdisjoint(file.parts):
             (to / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(str(file.locate()), to / file)
     for python in sorted(set(_PYTHONS) - {"{}.{}".format(*sys.version_info)}):

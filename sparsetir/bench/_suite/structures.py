@@ -87,11 +87,11 @@ def _sequences(rng: RandomState, count: int, longest: int) -> Structure:
 
 # The generator, and its sizes for a small and for a large job.
 _KINDS: dict[str, tuple[Callable[..., Structure], tuple[int, ...], tuple[int, ...]]] = {
-    "graph": (_graph, (131, 300), (131_072, 2_000_000)),
+    "graph": (_graph, (131, 300), (98_304, 1_500_000)),
     # A backward pass stores several more copies of its structure.
     "subgraph": (_graph, (131, 300), (32_768, 500_000)),
     "blocks": (_blocks, (96, 2), (8192, 2000)),
-    "pruned": (_pruned, (50,), (4096,)),
+    "pruned": (_pruned, (50,), (3072,)),
     "window": (_window, (45, 6), (8192, 128)),
     "relations": (_relations, (37, 150, 3), (50_000, 400_000, 16)),
     "cloud": (_cloud, (7,), (384,)),
