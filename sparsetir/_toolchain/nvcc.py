@@ -19,15 +19,12 @@ from sparsetir._toolchain.compilers import (
 from sparsetir.errors import ToolchainError
 
 
-def compile_library(source: str, arch: str, ffi: Path | None = None) -> bytes:
-    """A shared library with the kernels and their launcher, which tvm_ffi can load.
-
-    ``ffi`` holds tvm_ffi's include/ and lib/, on a machine where it is not installed.
-    """
-    toolkit, ffi = choose_nvcc(arch).parent.parent, ffi or ffi_folder()
+def compile_library(source: str, arch: str) -> bytes:
+    """A shared library with the kernels and their launcher, which tvm_ffi can load."""
+    toolkit, ffi = choose_nvcc(arch).parent.parent, ffi_folder()
     folders = [toolkit / "lib", toolkit / "lib64", ffi / "lib"]
     flags = ["-shared", "-Xcompiler", "-fPIC", *(f"-L{folder}" for folder in folders), "-ltvm_ffi"]
-    return _compile(source, arch, ".so", flags, ffi)
+    return _compile(source, arch, ".so", flags)
 
 
 def compile_cubin(source: str, arch: str) -> bytes:
@@ -89,10 +86,8 @@ def _architectures(nvcc: Path) -> list[str]:
     return run_tool([nvcc, "--list-gpu-code"]).split()
 
 
-def _compile(
-    source: str, arch: str, suffix: str, flags: list[str], ffi: Path | None = None
-) -> bytes:
-    nvcc, ffi = choose_nvcc(arch), ffi or ffi_folder()
+def _compile(source: str, arch: str, suffix: str, flags: list[str]) -> bytes:
+    nvcc, ffi = choose_nvcc(arch), ffi_folder()
     flags = ["-std=c++17", "-O3", f"-arch={arch}", f"-I{ffi / 'include'}", *flags]
 
     def produce(path: Path) -> None:
