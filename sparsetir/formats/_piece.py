@@ -36,7 +36,7 @@ class Piece:
         """Whether two entries share a slot of a tile."""
         is_taken = np.zeros(self.size, bool)
         is_taken[self.arrays[SLOTS]] = True
-        return np.count_nonzero(is_taken) < self.arrays[SLOTS].size
+        return int(np.count_nonzero(is_taken)) < self.arrays[SLOTS].size
 
     def counts(self) -> dict[str, int]:
         """The values of the rule's size parameters."""

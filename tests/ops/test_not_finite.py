@@ -93,6 +93,21 @@ def test_an_infinite_score_acts_as_in_edge_softmax(target, format):
     assert_array_equal(run(plan, np.ones((3, 4, 22)), k, np.ones_like(k))[:, 0, 0], [0, 1, np.nan])
 
 
+def test_the_padding_of_a_convolution_and_its_gradients(target, rng):
+    coords = [[0, x] for x in (0, 1, 2, 5, 6, 9)]
+    plan = ops.SparseConv(coords, 10, 3, 5, 3, submanifold=True, dtype="float16", target=target)
+    for spoilt in range(3):
+        grad, x, w = arrays = [integers(rng, *shape) for shape in [(6, 5), (6, 3), (5, 3, 3)]]
+        arrays[spoilt][(0,) * arrays[spoilt].ndim] = np.nan
+        y, dx, dw = expected = [np.zeros_like(array) for array in arrays]
+        for source, row, tap in zip(*plan.neighbour_map.pairs(), strict=True):
+            y[row] += (w[:, :, tap] * x[source]).sum(1)
+            dx[source] += (grad[row, :, None] * w[:, :, tap]).sum(0)
+            dw[:, :, tap] += np.outer(grad[row], x[source])
+        for actual, wanted in zip(with_gradients(plan, *arrays), expected, strict=True):
+            assert_array_equal(actual, wanted)
+
+
 def test_exports_keep_a_nan_to_its_rows(tmp_path):
     mask, x = ops.masks.causal(40), np.ones((40, 4, 22), "float32")
     x[-1] = np.nan

@@ -5,18 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tvm.tirx import PrimFunc
 
 from sparsetir.ops._gms import schedules
 from sparsetir.ops._gms.gradients import without_bias
+from sparsetir.ops._gms.program import edge_products
 from sparsetir.ops._gms.settings import Settings
 from sparsetir.ops._gms.tiles import edge_tiles, used
 from sparsetir.ops._gms.weight_gradient import schedules as weight_schedules
 from sparsetir.ops._gms.weight_gradient.stages import chunked, edge_stages
-from sparsetir.ops._options import Options
 from sparsetir.ops._plan import built
 from sparsetir.runtime import Kernel, arrays
-from sparsetir.script import tir as T
 
 
 class EdgeGradients:
@@ -91,44 +89,10 @@ class EdgeGradients:
             keys % nodes, np.arange(keys.size), keys // nodes, *sizes, settings.transposed()
         )
         idtype, options = settings.idtype, settings.options
-        to_edges = built(_edge_products, (settings.c_in, options, idtype), *self._where)
+        to_edges = built(edge_products, (settings.c_in, options, idtype), *self._where)
         ends = {"row_of": arrays.frozen(rows, idtype), "source_of": arrays.frozen(src, idtype)}
         to_rows = self._through_weights(tiles, keeps_sums=True)
         return keys.size, to_rows, to_edges.bind(n_rows=keys.size, nodes=nodes, **ends)
-
-
-def _edge_products(channels: int, options: Options, idtype: str) -> PrimFunc:
-    """The rows have the accumulator's type, so that only the result is rounded."""
-    size, dtype, sums = getattr(T, idtype), options.dtype, options.accumulator
-
-    @T.prim_func
-    def edge_products(
-        rows: T.handle,
-        x: T.handle,
-        out: T.handle,
-        row_of: T.handle,
-        source_of: T.handle,
-        n_rows: size,
-        nodes: size,
-        edges: size,
-    ) -> None:
-        Row = T.dense_fixed(n_rows, idtype)
-        Node = T.dense_fixed(nodes, idtype)
-        Edge = T.dense_fixed(edges, idtype)
-        Channel = T.dense_fixed(channels)
-        Rows = T.match_sparse_buffer(rows, (Row, Channel), sums)
-        X = T.match_sparse_buffer(x, (Node, Channel), dtype)
-        Out = T.match_sparse_buffer(out, (Edge,), dtype)
-        RowOf = T.match_sparse_buffer(row_of, (Edge,), idtype)
-        SourceOf = T.match_sparse_buffer(source_of, (Edge,), idtype)
-        with T.sp_iter([Edge], "S", "edge") as [e]:
-            Total = T.alloc_buffer((1,), sums, scope="local")
-            Total[0] = 0.0
-            with T.sp_iter([Channel], "R", "product") as [c]:
-                Total[0] += Rows[RowOf[e], c] * T.cast(X[SourceOf[e], c], sums)
-            Out[e] = T.cast(Total[0], dtype)
-
-    return edge_products
 
 
 def _named(values: Any) -> dict[str, Any]:

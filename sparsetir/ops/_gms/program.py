@@ -14,6 +14,7 @@ from tvm.tirx import PrimFunc
 
 from sparsetir._tvm.nodes import Expr
 from sparsetir.ops._mending import doubts
+from sparsetir.ops._options import Options
 from sparsetir.script import tir as T
 
 if TYPE_CHECKING:
@@ -190,3 +191,37 @@ def gather_matmul_scatter(settings: "Settings") -> PrimFunc:
                 Y[i, o] = finished(Totals[i, o])
 
     return gather_matmul_scatter
+
+
+def edge_products(channels: int, options: Options, idtype: str) -> PrimFunc:
+    """The gradient of the values. Its rows are not yet rounded to 16 bits."""
+    size, dtype, sums = getattr(T, idtype), options.dtype, options.accumulator
+
+    @T.prim_func
+    def edge_products(
+        rows: T.handle,
+        x: T.handle,
+        out: T.handle,
+        row_of: T.handle,
+        source_of: T.handle,
+        n_rows: size,
+        nodes: size,
+        edges: size,
+    ) -> None:
+        Row = T.dense_fixed(n_rows, idtype)
+        Node = T.dense_fixed(nodes, idtype)
+        Edge = T.dense_fixed(edges, idtype)
+        Channel = T.dense_fixed(channels)
+        Rows = T.match_sparse_buffer(rows, (Row, Channel), sums)
+        X = T.match_sparse_buffer(x, (Node, Channel), dtype)
+        Out = T.match_sparse_buffer(out, (Edge,), dtype)
+        RowOf = T.match_sparse_buffer(row_of, (Edge,), idtype)
+        SourceOf = T.match_sparse_buffer(source_of, (Edge,), idtype)
+        with T.sp_iter([Edge], "S", "edge") as [e]:
+            Total = T.alloc_buffer((1,), sums, scope="local")
+            Total[0] = 0.0
+            with T.sp_iter([Channel], "R", "product") as [c]:
+                Total[0] += Rows[RowOf[e], c] * T.cast(X[SourceOf[e], c], sums)
+            Out[e] = T.cast(Total[0], dtype)
+
+    return edge_products
