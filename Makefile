@@ -7,7 +7,7 @@ REQUIREMENTS := pyproject.toml setup.py constraints.txt
 # Git keeps no empty folder, and ruff refuses a missing one.
 CHECKED := $(wildcard sparsetir tests examples setup.py)
 
-.PHONY: test lint demo gpu-check
+.PHONY: test lint demo fuzz gpu-check
 # Two installs at once would damage the environment.
 .NOTPARALLEL:
 
@@ -19,6 +19,13 @@ lint: .venv/.installed-test
 	$(BIN)/ruff format --check $(CHECKED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# 5,000 random programs and 2,000 random schedules, from the seed FROM on.
+FROM ?= 1000
+fuzz: .venv/.installed-test
+	FUZZ_FROM=$(FROM) $(BIN)/python -m pytest -n auto -o faulthandler_timeout=300 \
+		-o faulthandler_exit_on_timeout=true \
+		tests/test_random_programs.py tests/test_random_gradients.py tests/schedule/test_random_schedules.py
 
 demo: .venv/.installed-demo
 	$(BIN)/sparsetir bench spmm

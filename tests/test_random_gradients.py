@@ -2,14 +2,15 @@
 
 import pytest
 
+from tests.random_programs import seeds
 from tests.random_programs.gradients import FUNCTIONS, Kernel, check_gradient
 
 SEEDS = range(160, 180)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(SEEDS, 500))
 def test_gradient_matches_autograd(seed):
-    check_gradient(seed, ("interpret",))
+    check_gradient(seed, ("interpret",) if seed in SEEDS else None)
 
 
 @pytest.mark.parametrize(("seed", "target"), [(1, "cuda-sim"), (10, "cpu")])

@@ -12,10 +12,16 @@ from tvm.s_tir import SBlock as Block
 from tvm.s_tir import SBlockRealize as Realize
 from tvm.tirx import Stmt
 
+from sparsetir._tvm.constants import constant, value_of
+
 SERIAL, PARALLEL, VECTORIZED, UNROLLED, THREAD_BOUND = (int(kind) for kind in tirx.ForKind)
 SPATIAL, REDUCE = tirx.IterVar.DataPar, tirx.IterVar.CommReduce
 HALF_TYPES = ("float16", "bfloat16")
 _INT32_MAX = 2**31 - 1
+
+# TVM's classes are abstract base classes with no virtual subclasses. Asking after those takes a
+# quarter of the compiler's time.
+type(Stmt).__instancecheck__ = type.__instancecheck__  # type: ignore[method-assign]
 
 
 def dtype_of(value: Expr) -> str:
@@ -66,7 +72,22 @@ def as_int(value: int | Expr | None) -> int | None:
 
 
 def cast(value: Expr, dtype: str) -> Expr:
-    return value if dtype_of(value) == dtype else value.astype(dtype)
+    if dtype_of(value) == dtype:
+        return value
+    number = None if "x" in dtype else value_of(value)
+    return value.astype(dtype) if number is None else constant(number, dtype)
+
+
+def like(number: float, model: Expr) -> Expr:
+    """A constant with the type and the lanes of ``model``."""
+    dtype, _, lanes = dtype_of(model).partition("x")
+    return tirx.Broadcast(constant(number, dtype), int(lanes)) if lanes else constant(number, dtype)
+
+
+def retyped(value: Expr, dtype: str) -> str:
+    """``dtype`` with as many lanes as ``value``."""
+    _, separator, lanes = dtype_of(value).partition("x")
+    return dtype + separator + lanes
 
 
 def wider(*dtypes: str) -> str:
@@ -117,8 +138,8 @@ def same(a: Any, b: Any) -> bool:
 
 def same_index(a: Expr, b: Expr) -> bool:
     """Like ``same``, but blind to the width of a constant."""
-    constant = as_int(a)
-    return constant == as_int(b) if constant is not None else same(a, b)
+    number = as_int(a)
+    return number == as_int(b) if number is not None else same(a, b)
 
 
 def same_indices(a: Sequence[Expr], b: Sequence[Expr]) -> bool:

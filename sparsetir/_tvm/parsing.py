@@ -1,7 +1,9 @@
 """The private parts of TVMScript's parser and printer that sparsetir plugs into."""
 
 import contextlib
+import functools
 import inspect
+import itertools
 import linecache
 import sys
 import traceback
@@ -12,8 +14,8 @@ from tvm import tirx
 from tvm.error import DiagnosticError
 from tvm.runtime import script_printer
 from tvm.script.ir_builder import IRBuilder
-from tvm.script.parser.core import dispatch, doc, entry, utils
-from tvm.script.parser.core.parser import Parser
+from tvm.script.parser.core import dispatch, doc, entry, evaluator, utils
+from tvm.script.parser.core.parser import Parser, ScriptMacro
 from tvm.tirx.script import builder
 from tvm.tirx.script.parser import parser as stock
 
@@ -35,6 +37,55 @@ def own_errors() -> Iterator[None]:
         raise
     except DiagnosticError as error:
         raise ParseError(str(error)) from None
+
+
+class Evaluator(evaluator.ExprEvaluator):  # type: ignore[misc]
+    """TVM's evaluator of expressions, with methods for operators, choices and plain calls."""
+
+    @classmethod
+    def run(cls, parser: Parser, node: Any, names: dict[str, Any]) -> Any:
+        self = cls(parser, {**names, ScriptMacro.parser_object_name: parser})
+        result = self._visit(node.body if isinstance(node, doc.Expression) else node)
+        return parser.annotate_current_source_span(self._eval_expr(result))
+
+    def operate(self, op: Any, values: list[Any]) -> Any:
+        return evaluator._eval_op(op, values)
+
+    def choose(self, test: Any, then: Any, otherwise: Any) -> Any:
+        return tirx.if_then_else(test, then, otherwise)
+
+    def call(self, function: Any, arguments: list[Any]) -> Any:
+        return function(*arguments)
+
+    def _eval_expr(self, node: Any) -> Any:
+        if isinstance(node, doc.Call) and not node.keywords:
+            parts = [node.func, *node.args]
+            if all(isinstance(part, doc.Name | doc.Constant) for part in parts):
+                function, *arguments = map(self._eval_expr, parts)
+                return self.call(function, arguments)
+        # TVM would compile each name and constant as Python.
+        if isinstance(node, doc.Name) and node.id in self.value_table:
+            return self.value_table[node.id]
+        return node.value if isinstance(node, doc.Constant) else super()._eval_expr(node)
+
+    def _eval_unary_op(self, fields: dict[str, Any]) -> Any:
+        return self.operate(fields["op"], [self._eval_expr(fields["operand"])])
+
+    def _eval_bin_op(self, fields: dict[str, Any]) -> Any:
+        return self.operate(fields["op"], [self._eval_expr(fields[x]) for x in ("left", "right")])
+
+    def _eval_compare(self, fields: dict[str, Any]) -> Any:
+        pairs = itertools.pairwise(map(self._eval_expr, [fields["left"], *fields["comparators"]]))
+        tests = [self.operate(op, list(x)) for op, x in zip(fields["ops"], pairs, strict=True)]
+        return functools.reduce(lambda a, b: self.operate(doc.And(), [a, b]), tests)
+
+    def _eval_if_exp(self, node: Any) -> Any:
+        test = self._eval_expr(self._visit(node.test))
+        if not isinstance(test, tirx.Expr):
+            return self._eval_expr(self._visit(node.body if test else node.orelse))
+        return self.choose(
+            test, *(self._eval_expr(self._visit(x)) for x in (node.body, node.orelse))
+        )
 
 
 def register_dialect(token: str, parse_function: Callable[[Parser, Any], None]) -> None:

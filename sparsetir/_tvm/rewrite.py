@@ -4,7 +4,7 @@ TVM's structural mutator neither folds constants nor keeps operand types in step
 needed whenever a variable is replaced.
 """
 
-import operator
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,31 +12,7 @@ from tvm import ir, s_tir, tirx
 
 from sparsetir._tvm import nodes
 from sparsetir._tvm.nodes import Block, Expr, Load, Realize, Stmt, Var
-
-BINARY: dict[type, Callable[[Expr, Expr], Expr]] = {
-    tirx.Add: operator.add,
-    tirx.Sub: operator.sub,
-    tirx.Mul: operator.mul,
-    tirx.Div: tirx.div,
-    tirx.Mod: tirx.truncmod,
-    tirx.FloorDiv: tirx.floordiv,
-    tirx.FloorMod: tirx.floormod,
-    tirx.Min: tirx.min,
-    tirx.Max: tirx.max,
-    tirx.EQ: lambda a, b: a.equal(b),
-    tirx.NE: lambda a, b: (a != b).asobject(),
-    tirx.LT: operator.lt,
-    tirx.LE: operator.le,
-    tirx.GT: operator.gt,
-    tirx.GE: operator.ge,
-    tirx.And: tirx.all,
-    tirx.Or: tirx.any,
-    tirx.LShift: operator.lshift,
-    tirx.RShift: operator.rshift,
-    tirx.BitwiseAnd: operator.and_,
-    tirx.BitwiseOr: operator.or_,
-    tirx.BitwiseXor: operator.xor,
-}
+from sparsetir._tvm.operators import BINARY
 
 # The children of each kind of node, in the order in which they are printed.
 _CHILDREN: dict[type, tuple[str, ...]] = {
@@ -59,7 +35,6 @@ _CHILDREN: dict[type, tuple[str, ...]] = {
     tirx.Evaluate: ("value",),
     tirx.Bind: ("value",),
     tirx.AttrStmt: ("value", "body"),
-    tirx.AssertStmt: ("condition",),
     tirx.DeclBuffer: ("data",),
     Realize: ("iter_values", "predicate", "block"),
     Block: ("match_buffers", "init", "body"),
@@ -73,7 +48,7 @@ _LISTS = {"indices", "args", "vectors", "seq", "iter_values", "match_buffers", "
 class _Known:
     """What has been worked out about a node. Holding the node keeps its address its own."""
 
-    __slots__ = ("children", "node", "read", "used", "written")
+    __slots__ = ("children", "kinds", "node", "read", "size", "used", "written")
 
     def __init__(self, node: Any) -> None:
         found: list[Any] = []
@@ -85,6 +60,8 @@ class _Known:
                 found.append(child)
         self.node, self.children = node, found
         self.used = self.read = self.written = None
+        self.kinds: frozenset[type] | None = None
+        self.size: tuple[int, int] | None = None
 
 
 # Nodes never change, and the passes ask the same questions of them many times over.
@@ -103,6 +80,36 @@ def _about(node: Any) -> _Known:
 
 def children(node: Any) -> list[Any]:
     return _about(node).children.copy() if type(node) in _CHILDREN else []
+
+
+def measure(root: Any) -> tuple[int, int]:
+    """How many nodes ``root`` has when shared ones count each time, and how deep they nest."""
+    if type(root) not in _CHILDREN:
+        return 1, 0
+    known = _about(root)
+    if known.size is None:
+        sizes = [measure(child) for child in known.children]
+        known.size = 1 + sum(n for n, _ in sizes), 1 + max((d for _, d in sizes), default=0)
+    return known.size
+
+
+def _kinds(root: Any) -> frozenset[type]:
+    if type(root) not in _CHILDREN:
+        return frozenset([type(root)])
+    known = _about(root)
+    if known.kinds is None:
+        known.kinds = frozenset([type(root)]).union(*map(_kinds, known.children))
+    return known.kinds
+
+
+def holds(root: Any, kind: Any) -> bool:
+    """Whether some node under ``root`` is of a kind."""
+    return _includes(_kinds(root), kind)
+
+
+@functools.lru_cache(maxsize=2**16)
+def _includes(kinds: frozenset[type], kind: Any) -> bool:
+    return any(issubclass(found, kind) for found in kinds)
 
 
 def _collected(root: Any, slot: str, own: Callable[[Any], Iterable[Var]]) -> dict[int, Var]:
@@ -160,7 +167,13 @@ def breaks_out(body: Stmt) -> bool:
 
 
 def find(root: Any, kind: Any) -> list[Any]:
-    return [node for node in walk(root) if isinstance(node, kind)]
+    """The nodes of a kind, in the order of ``walk``."""
+    found, pending = [], list(reversed(root)) if isinstance(root, list | tuple) else [root]
+    while pending:
+        if holds(node := pending.pop(), kind):
+            found += [node] if isinstance(node, kind) else []
+            pending += reversed(children(node))
+    return found
 
 
 def _itself(node: Any) -> Iterable[Var]:
@@ -221,11 +234,7 @@ class Rewriter:
         """``node`` with its children visited."""
         if isinstance(node, Stmt):
             return self._rebuild_stmt(node)
-        before = children(node)
-        after = self.visit_all(before)
-        if all(old.same_as(new) for old, new in zip(before, after, strict=True)):
-            return node
-        return _construct(node, after)
+        return with_children(node, self.visit_all(children(node)))
 
     def _rebuild_stmt(self, node: Stmt) -> Stmt:
         visit = self.visit
@@ -251,8 +260,6 @@ class Rewriter:
                 return tirx.Bind(node.var, _like(visit(node.value), node.var))
             case tirx.AttrStmt():
                 return tirx.AttrStmt(node.node, node.attr_key, visit(node.value), visit(node.body))
-            case tirx.AssertStmt():
-                return tirx.AssertStmt(node.kind, visit(node.condition), node.message_parts)
             case tirx.AllocBuffer():
                 return tirx.AllocBuffer(self.buffer(node.buffer), dict(node.annotations))
             case tirx.DeclBuffer():
@@ -288,8 +295,10 @@ def _like(value: Expr, model: Expr) -> Expr:
     return nodes.cast(value, nodes.dtype_of(model)) if nodes.is_scalar(model) else value
 
 
-def _construct(node: Any, parts: list[Any]) -> Any:
-    """A node like ``node`` with other children."""
+def with_children(node: Any, parts: list[Any]) -> Any:
+    """An expression like ``node`` with other children."""
+    if all(old.same_as(new) for old, new in zip(children(node), parts, strict=True)):
+        return node
     if type(node) in BINARY:
         return BINARY[type(node)](*parts)
     match node:
@@ -304,8 +313,8 @@ def _construct(node: Any, parts: list[Any]) -> Any:
         case tirx.Not() | tirx.BitwiseNot():
             return type(node)(parts[0])
         case tirx.Select():
-            dtype = nodes.dtype_of(parts[1] + parts[2]) if nodes.is_integer(node) else None
-            return tirx.Select(parts[0], *(nodes.cast(x, dtype) if dtype else x for x in parts[1:]))
+            dtype = max(map(nodes.dtype_of, parts[1:]), key=nodes.itemsize)
+            return tirx.Select(parts[0], *(nodes.cast(x, dtype) for x in parts[1:]))
         case tirx.Ramp():
             return tirx.Ramp(parts[0], _like(parts[1], parts[0]), node.lanes)
         case tirx.Broadcast():
@@ -347,12 +356,8 @@ class _Transform(Rewriter):
         self.kind, self.change = kind, change
 
     def visit(self, node: Any) -> Any:
-        # Skipping expressions makes statement passes several times faster.
-        if (
-            not isinstance(node, Stmt)
-            and isinstance(self.kind, type)
-            and issubclass(self.kind, Stmt)
-        ):
+        # A block's signature is not among its children.
+        if not holds(node, self.kind) and not holds(node, Block):
             return node
         node = self.rebuild(node)
         return self.change(node) if isinstance(node, self.kind) else node

@@ -40,7 +40,8 @@ def made_atomic(store: Stmt) -> Stmt:
 def end_of(loop: Stmt) -> Expr | None:
     """What the loop's variable stays below, if it is known not to be negative."""
     start = nodes.as_int(loop.min)
-    if start is None or start < 0:
+    step = 1 if loop.step is None else nodes.as_int(loop.step)
+    if start is None or start < 0 or step is None or step < 0:
         return None
     return loop.min + loop.extent if start else loop.extent
 

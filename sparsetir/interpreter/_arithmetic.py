@@ -27,6 +27,14 @@ def undefined(count: int, dtype: str) -> np.ndarray:
     return np.full(count, np.nan).astype(kind)
 
 
+def convert(value: Any, kind: Any) -> Any:
+    """NumPy's cast, which is undefined for a float beyond an integer type."""
+    if not issubclass(kind, np.integer) or isinstance(value, np.integer | np.bool_):
+        return value.astype(kind)
+    ends = np.iinfo(kind)
+    return kind(0 if value != value else int(min(max(float(value), ends.min), ends.max)))
+
+
 def _divide(a: Any, b: Any) -> Any:
     """C's division, which rounds integers towards zero."""
     return (a - np.fmod(a, b)) // b if isinstance(a, np.integer) else a / b

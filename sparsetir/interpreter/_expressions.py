@@ -9,7 +9,13 @@ from tvm import ir, tirx
 from sparsetir._tvm import nodes
 from sparsetir._tvm.nodes import Expr, Load, Var
 from sparsetir.errors import ProgramError
-from sparsetir.interpreter._arithmetic import EXACT_FUNCTIONS, OPERATORS, REAL_FUNCTIONS, numpy_type
+from sparsetir.interpreter._arithmetic import (
+    EXACT_FUNCTIONS,
+    OPERATORS,
+    REAL_FUNCTIONS,
+    convert,
+    numpy_type,
+)
 from sparsetir.interpreter._scope import Compiled, Frame, Scope
 from sparsetir.ir.buffer import as_position
 
@@ -43,7 +49,7 @@ class Expressions:
                 return self._load(expr)
             case tirx.Cast():
                 kind, a = self.result_type(expr), self.value(expr.value)
-                return lambda frame: a(frame).astype(kind)
+                return lambda frame: convert(a(frame), kind)
             case tirx.And():
                 a, b = self.value(expr.a), self.value(expr.b)
                 return lambda frame: a(frame) and b(frame)
@@ -81,20 +87,13 @@ class Expressions:
                 if owner is None and axis.is_sparse and axis.sorted and len(owners) not in fixed:
                     scope.searched.add(axis.name)
                 owners.append(None if owner is None else scope.slot(owner))
-        may_be_absent = sparse is not None or bool(scope.variables)
 
         def locate(frame: Frame) -> int | None:
             positions = [None if owner is None else frame[owner] for owner in owners]
             addressing, values = frame[slot].addressing, coordinates(frame)
             if named and not addressing.place(named, values, positions):
                 return None
-            offset: int | None = addressing.offset(values, positions)
-            if offset is None and not may_be_absent:
-                raise ProgramError(
-                    f"{buffer.name}{coordinates(frame)} is out of bounds; outside an iteration "
-                    "only a sparse buffer takes any coordinate"
-                )
-            return offset
+            return addressing.offset(values, positions)  # type: ignore[no-any-return]
 
         return locate
 

@@ -4,7 +4,6 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes
 from sparsetir._tvm.nodes import Realize, Stmt
-from sparsetir.errors import ProgramError
 from sparsetir.interpreter._arithmetic import numpy_type
 from sparsetir.interpreter._buffers import compile_allocation, compile_match
 from sparsetir.interpreter._expressions import Expressions, unsupported
@@ -70,8 +69,6 @@ class Statements:
                 return compile_allocation(stmt.buffer, scope)
             case tirx.AttrStmt():
                 return self.compile(stmt.body, scope)
-            case tirx.AssertStmt():
-                return _assertion(stmt, scope)
             case tirx.Evaluate():
                 return _evaluation(stmt.value, scope)
             case tirx.Break():
@@ -88,7 +85,7 @@ class Statements:
 
         def run(frame: Frame) -> None:
             start, extent, step = bounds(frame)
-            for value in range(start, start + extent, step):
+            for value in range(start, start + extent, step) if step else ():
                 frame[slot] = kind(value)
                 if not _step(body, frame):
                     break
@@ -133,17 +130,6 @@ def _binding(var: nodes.Var, expr: nodes.Expr, scope: Scope) -> Compiled:
 
     def run(frame: Frame) -> None:
         frame[slot] = value(frame)
-
-    return run
-
-
-def _assertion(stmt: Stmt, scope: Scope) -> Compiled:
-    holds = Expressions(scope).value(stmt.condition)
-    message = "".join(str(part.value) for part in stmt.message_parts)
-
-    def run(frame: Frame) -> None:
-        if not holds(frame):
-            raise ProgramError(f"an assertion of the kernel failed: {message}")
 
     return run
 

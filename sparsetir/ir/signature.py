@@ -48,7 +48,7 @@ _OPERATORS = {
 def free_sizes(program: Program) -> list[Var]:
     """The variables that shapes and axes use but that are not parameters, by first use."""
     params = set(program.params)
-    return [var for var in _size_variables(program) if var not in params]
+    return [var for var in size_variables(program) if var not in params]
 
 
 def signature_of(
@@ -90,7 +90,7 @@ def _axis_sizes(axis: Axis) -> list[Expr]:
     return [size for size in (axis.length, axis.nnz, axis.nnz_cols) if size is not None]
 
 
-def _size_variables(program: Program) -> list[Var]:
+def size_variables(program: Program) -> list[Var]:
     found = [size for axis in program.axes.values() for size in _axis_sizes(axis)]
     for var in filter(nodes.is_buffer, (*program.params, *program.allocs)):
         sparse = program.buffers.get(var)
@@ -106,7 +106,7 @@ class _Describer:
         self.written = rewrite.written_buffers(program.body)
         self.used = rewrite.used_vars(program.body)
         shapes = [nodes.shape_of(workspace) for workspace in workspaces]
-        self.size_variables = set(_size_variables(program)).union(*map(rewrite.used_vars, shapes))
+        self.size_variables = set(size_variables(program)).union(*map(rewrite.used_vars, shapes))
         self.index_arrays: dict[str, tuple[Axis, str]] = {}
         for axis in program.axes.values():
             for role, handle in index_arrays(axis):

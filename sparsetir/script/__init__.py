@@ -10,6 +10,7 @@ from tvm.tirx import PrimFunc
 
 from sparsetir._tvm import parsing as _parsing
 from sparsetir.errors import ProgramError
+from sparsetir.ir.limits import within_depth as _within_depth
 from sparsetir.script import printer as _printer
 from sparsetir.script import tir
 
@@ -24,9 +25,10 @@ def from_source(source: str, extra_vars: Mapping[str, Any] | None = None) -> Pri
     Like any TVMScript, the text is evaluated as Python, so it must come from someone you trust.
     """
     try:
-        return _parsing.parse_text(
-            textwrap.dedent(source), {"T": tir, "tir": tir, **(extra_vars or {})}
-        )
+        with _within_depth():
+            return _parsing.parse_text(
+                textwrap.dedent(source), {"T": tir, "tir": tir, **(extra_vars or {})}
+            )
     except SyntaxError as error:
         line, caret = (error.text or "").rstrip(), " " * ((error.offset or 1) - 1) + "^"
         raise ProgramError(

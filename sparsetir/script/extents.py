@@ -12,8 +12,11 @@ from tvm import ir, tirx
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt, Var
 from sparsetir._tvm.parsing import Parser, doc
+from sparsetir._tvm.operators import RING
+from sparsetir.script import arithmetic
 
 _LOOPS = ("range", "serial", "parallel", "vectorized", "unroll", "thread_binding")
+_POLYNOMIAL = (*RING, nodes.Load, Var, tirx.IntImm, int)
 
 
 def _written_extent(start: Any, stop: Any) -> Expr | None:
@@ -31,17 +34,26 @@ def loop_extent(parser: Parser, callee: str | None, call: Any) -> Expr | None:
         return None
     ends = [parser.eval_expr(arg) for arg in call.args[:2]]
     ends = [end for end in ends if not isinstance(end, str)]
-    return _written_extent(*[0, *ends][-2:]) if ends else None
+    if not ends:
+        return None
+    start, stop = [0, *ends][-2:]
+    if (written := _written_extent(start, stop)) is not None:
+        return written
+    # TVM would simplify the difference as if nothing wrapped.
+    is_polynomial = all(isinstance(node, _POLYNOMIAL) for node in rewrite.walk([start, stop]))
+    return None if is_polynomial else arithmetic.apply(tirx.Sub, stop, start)
 
 
 def restore_loops(body: Stmt, extents: Mapping[Var, Expr]) -> Stmt:
     def restore(loop: Stmt) -> Stmt:
+        if loop.step is not None and not nodes.has_stride(loop):
+            loop = nodes.with_loop(loop, step=None)
         # An extent that turned out constant is worth more, to vectorize and unroll.
         if loop.loop_var not in extents or nodes.as_int(loop.extent) is not None:
             return loop
         return nodes.with_loop(loop, extent=extents[loop.loop_var])
 
-    return rewrite.transform(body, tirx.For, restore) if extents else body
+    return rewrite.transform(body, tirx.For, restore)
 
 
 def region(parser: Parser, node: Any) -> Any:

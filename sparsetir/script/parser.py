@@ -10,7 +10,8 @@ from sparsetir._tvm import nodes, parsing
 from sparsetir._tvm.parsing import Parser, doc
 from sparsetir.errors import ProgramError
 from sparsetir.ir.iteration import parent_vars
-from sparsetir.script import extents, state
+from sparsetir.ir.limits import MOST_NESTING, within_depth
+from sparsetir.script import arithmetic, evaluator, extents, state
 from sparsetir.script.assemble import assemble
 from sparsetir.script.constructs import IterationScope
 from sparsetir.script.state import Declarations, Scope
@@ -38,7 +39,8 @@ def prim_func(
     stack = parsing.call_stack()
 
     def decorate(function: Callable[..., Any]) -> Any:
-        return parsing.parse_decorated(function, stack, check_well_formed)
+        with within_depth():
+            return parsing.parse_decorated(function, stack, check_well_formed)
 
     decorate.dispatch_token = _TOKEN  # type: ignore[attr-defined]
     return decorate if func is None else decorate(func)
@@ -49,7 +51,10 @@ prim_func.dispatch_token = _TOKEN  # type: ignore[attr-defined]
 
 def _parse_function(parser: Parser, node: Any) -> None:
     with parsing.own_errors():
-        with state.parsing() as declarations, _Checks(parser, declarations).installed():
+        with (
+            state.parsing(parser.var_table.get) as declarations,
+            _Checks(parser, declarations).installed(),
+        ):
             parsed = parsing.parse_apart(parser, node)
         try:
             func = assemble(parsed, declarations)
@@ -74,15 +79,43 @@ class _Checks:
         self.parser, self.declarations = parser, declarations
         # A loop's variable exists only in its body, so its extent waits for the first statement.
         self.opened_loop: tuple[Any, Any] | None = None
+        # The statement being parsed, and the expression that it stores or tests.
+        self.statement: Any = None
+        self.used_value: Any = None
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         self.stock_visit = self.parser.visit
-        self.parser.visit = self.visit
+        self.parser.visit, self.parser.eval_expr = self.visit, self.eval_expr
         try:
             yield
         finally:
-            del self.parser.visit
+            del self.parser.visit, self.parser.eval_expr
+
+    def eval_expr(self, node: Any, extra_vars: dict[str, Any] | None = None) -> Any:
+        value = evaluator.evaluate(self.parser, node, extra_vars)
+        return self._as_needed(value) if node is self.used_value else value
+
+    def _as_needed(self, value: Any) -> Any:
+        """TVM would take a Python float through float32, and fold a constant that does not fit."""
+        stmt = self.statement
+        if isinstance(stmt, doc.If | doc.While):
+            return nodes.cast(value, "bool") if nodes.is_scalar(value) else value
+        target = stmt.target if isinstance(stmt, doc.AnnAssign) else stmt.targets[0]
+        if isinstance(target, doc.Tuple | doc.List) and isinstance(value, tuple | list):
+            return [arithmetic.alike(x)[0] if isinstance(x, float) else x for x in value]
+        if not arithmetic.is_number(value):
+            return value
+        name = target.value if isinstance(target, doc.Subscript) else target
+        held = self._value(name) if isinstance(name, doc.Name) else None
+        if isinstance(stmt, doc.AnnAssign):
+            declared = self.parser.eval_expr(stmt.annotation)
+            held = declared() if isinstance(declared, stock.DtypeConstructor) else None
+        elif not (nodes.is_buffer(held) or isinstance(held, nodes.Load)):
+            held = None
+        if held is not None and "x" not in nodes.dtype_of(held):
+            return arithmetic.converted(value, nodes.dtype_of(held))
+        return arithmetic.alike(value)[0] if isinstance(value, float) else value
 
     def visit(self, node: Any) -> None:
         if not isinstance(node, doc.stmt):
@@ -98,7 +131,16 @@ class _Checks:
         if isinstance(node, doc.Expr) and _callee(node.value) in _AXES | _BUFFERS:
             what = "axis" if _callee(node.value) in _AXES else "buffer"
             self.parser.report_error(node, f"this {what} has no name; assign it to a variable")
-        if isinstance(node, doc.With):
+        if len(self.declarations.scopes) > MOST_NESTING + 1:
+            self.parser.report_error(node, f"statements may nest at most {MOST_NESTING} deep")
+        self.statement = node
+        is_assignment = isinstance(node, doc.Assign | doc.AnnAssign)
+        self.used_value = node.value if is_assignment else None
+        if isinstance(node, doc.If | doc.While):
+            self.used_value = node.test
+        if isinstance(node, doc.Assert):
+            self._check_assertion(node)
+        elif isinstance(node, doc.With):
             self._visit_with(node)
         elif isinstance(node, doc.For | doc.While) or self._is_runtime_if(node):
             with self.declarations.inside(Scope("control")):
@@ -113,6 +155,18 @@ class _Checks:
         else:
             self.stock_visit(node)
         scope.has_statements = scope.has_statements or not self._is_declaration(node)
+
+    def _check_assertion(self, node: Any) -> None:
+        holds = self.parser.eval_expr(node.test)
+        if isinstance(holds, nodes.Expr):
+            message = (
+                "a kernel cannot stop while it runs, so it takes no assert about its arguments. "
+                "Check them before the call, or state a range with T.assume_buffer_domain"
+            )
+            self.parser.report_error(node, message)
+        if not holds:
+            reason = "" if node.msg is None else f": {self.parser.eval_expr(node.msg)}"
+            self.parser.report_error(node, f"the assertion fails{reason}")
 
     def _binds_alias(self, node: Any) -> bool:
         """``B = A`` gives a buffer a second name, where TVM would rename it."""
@@ -151,7 +205,7 @@ class _Checks:
         if isinstance(node, doc.Assign | doc.Expr):
             values = getattr(node.value, "elts", [node.value])
             return all(_callee(value) in _HEAD or self._is_inert(value, node) for value in values)
-        return isinstance(node, doc.Pass)
+        return isinstance(node, doc.Pass | doc.Assert)
 
     def _is_inert(self, value: Any, statement: Any) -> bool:
         """A docstring, or a symbolic size such as ``n = T.int32()``."""

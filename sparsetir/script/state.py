@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,6 +57,9 @@ class Scope:
 
 @dataclass
 class Declarations:
+    """``visible`` gives the values of the names in scope."""
+
+    visible: Callable[[], dict[str, Any]] = dict
     axes: list[DeclaredAxis] = field(default_factory=list)
     buffers: dict[Var, SparseBuffer] = field(default_factory=dict)
     handles: dict[Var, str] = field(default_factory=dict)
@@ -89,8 +92,8 @@ _CURRENT: contextvars.ContextVar[Declarations | None] = contextvars.ContextVar(
 
 
 @contextlib.contextmanager
-def parsing() -> Iterator[Declarations]:
-    declarations = Declarations()
+def parsing(visible: Callable[[], dict[str, Any]]) -> Iterator[Declarations]:
+    declarations = Declarations(visible)
     token = _CURRENT.set(declarations)
     try:
         yield declarations

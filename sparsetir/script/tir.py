@@ -5,6 +5,8 @@ from typing import Any
 from tvm.script import tirx as _stock
 
 from sparsetir.ir.buffer import position
+from sparsetir.script import arithmetic as _arithmetic
+from sparsetir.script.arithmetic import cast
 from sparsetir.script.constructs import (
     alloc_sparse_buffer,
     assume_buffer_domain,
@@ -37,6 +39,7 @@ __all__ = [
     "attach",
     "block",
     "block_attr",
+    "cast",
     "dense_fixed",
     "dense_variable",
     "func_attr",
@@ -57,7 +60,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    return _forward(name)
+    return _arithmetic.function(name, _forward(name))
 
 
 def __dir__() -> list[str]:

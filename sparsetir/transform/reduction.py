@@ -6,6 +6,7 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Load, Stmt, Var
+from sparsetir._tvm.operators import BINARY
 
 ATOMIC_KEY = "atomic"
 # Names a buffer that an earlier fill initialised. The block's init must not reach that buffer.
@@ -35,7 +36,7 @@ class Update:
         return _REDUCERS[self.node_type]
 
     def combine(self, a: Expr, b: Expr) -> Expr:
-        return rewrite.BINARY[self.node_type](a, b)
+        return BINARY[self.node_type](a, b)
 
     def identity(self, dtype: str | None = None) -> Expr:
         dtype = dtype or nodes.dtype_of(self.buffer)
@@ -66,7 +67,7 @@ def as_update(stmt: Stmt) -> Update | None:
         return None
     total = rest[0]
     for part in rest[1:]:
-        total = rewrite.BINARY[node_type](total, part)
+        total = BINARY[node_type](total, part)
     return Update(stmt.buffer, tuple(stmt.indices), node_type, total)
 
 
@@ -83,7 +84,7 @@ def _without_own_element(stmt: Stmt, value: Expr, node_type: type) -> list[Expr]
         return [] if is_own and nodes.same_indices(value.indices, stmt.indices) else None
     if isinstance(value, tirx.Sub) and node_type is tirx.Add:
         rest = _without_own_element(stmt, value.a, node_type)
-        return None if rest is None else [*rest, tirx.const(0, nodes.dtype_of(value)) - value.b]
+        return None if rest is None else [*rest, BINARY[tirx.Sub](nodes.like(0, value), value.b)]
     if isinstance(value, node_type):
         for this, other in ((value.a, value.b), (value.b, value.a)):  # type: ignore[attr-defined]
             if (rest := _without_own_element(stmt, this, node_type)) is not None:

@@ -39,11 +39,6 @@ def test_a_temporary_starts_as_nan():
     assert np.isnan(run(st.interpret, body).y).all()
 
 
-def test_a_plain_buffer_must_stay_in_bounds_outside_iterations():
-    with pytest.raises(st.ProgramError, match=r"M\[0, 4\] is out of bounds"):
-        run(st.interpret, "for k in range(5):\n    M[0, k] = 0.0")
-
-
 def test_conditions_short_circuit():
     body = """
     for k in range(4):

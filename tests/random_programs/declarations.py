@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.kernels.structures import offsets
+from tests.random_programs.numbers import INTEGERS
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,13 +35,19 @@ class Buffer:
 
 
 class Declarations:
-    """Values are small integers, so that sums are exact in any order."""
+    """Values are small integers, so that sums are exact in any order.
 
-    def __init__(self, rng):
-        self.rng = rng
+    A ``wide`` program has any type and idtype, and also the values at the edges of its type.
+    """
+
+    def __init__(self, rng, wide):
+        self.rng, self.wide = rng, wide
         self.parameters, self.arguments, self.lines, self.axes = [], {}, [], []
         self.dtype = rng.choice(["float32", "float32", "float32", "float64", "int32"])
         self.idtypes = rng.choice([["int32"]] * 4 + [["int64"], ["int32", "int64"]])
+        if wide:
+            self.dtype = rng.choice([*INTEGERS, "float32", "float32", "float32", "float64"])
+            self.idtypes = rng.choice([self.idtypes] * 3 + [["int32", "int16", "uint8", "uint32"]])
         self.roots = [self._root() for _ in range(rng.randint(2, 3))]
         for _ in range(rng.randint(1, 4)):
             parents = [axis for axis in self.axes if len(axis.chain) < 4]
@@ -57,13 +64,14 @@ class Declarations:
     def _size(self, name, value):
         if self.rng.random() < 0.4:
             return str(value)
-        self.parameters.append(f"{name}: T.{self.rng.choice(self.idtypes)}")
+        dtypes = [dtype for dtype in self.idtypes if dtype in ("int32", "int64")]
+        self.parameters.append(f"{name}: T.{self.rng.choice(dtypes)}")
         self.arguments[name] = value
         return name
 
     def _array(self, name, values, dtype):
         self.parameters.append(name)
-        self.arguments[name] = np.array(values, dtype)
+        self.arguments[name] = np.array(values, object).astype(dtype)
         return name
 
     def _root(self):
@@ -106,11 +114,18 @@ class Declarations:
         names = ", ".join(axis.name for axis in buffer.axes)
         return f'[{names}], "{dtype}", default_value={default}'
 
+    def _element(self, low, high, dtype):
+        if self.wide and self.rng.random() < 0.06:
+            if dtype in INTEGERS:
+                return self.rng.choice([np.iinfo(dtype).min, np.iinfo(dtype).max])
+            return self.rng.choice([np.nan, np.inf, -np.inf, -0.0])
+        return self.rng.randint(0 if dtype.startswith("u") else low, high)
+
     def _parameter(self, name, low, high, dtype):
         buffer, handle = Buffer(name, self._buffer_axes()), name.lower()
         parents = {axis.parent for axis in buffer.axes}
         count = math.prod(axis.positions for axis in buffer.axes if axis not in parents)
-        self._array(handle, [self.rng.randint(low, high) for _ in range(count)], dtype)
+        self._array(handle, [self._element(low, high, dtype) for _ in range(count)], dtype)
         if parents == {None} and self.rng.random() < 0.3:
             shape = "".join(f"{axis.name}.length, " for axis in buffer.axes)
             self.lines.append(f'{name} = T.match_buffer({handle}, ({shape}), "{dtype}")')

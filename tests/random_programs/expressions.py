@@ -37,7 +37,9 @@ class Expressions:
         forms = [a, a, "0", f"{a} + 1", f"{a} - 1", f"{a} // 2", f"{a} % 2", f"3 - {a}"]
         forms += [f"{a} + {b}", f"({a} - {b}) // 2"]
         if from_data and self.rng.random() < 0.2:
-            return self.access(self.declared.ids, variables)
+            read = self.access(self.declared.ids, variables)
+            forms = [read, read, f"{read} + {a}", f"{read} * 2", f"{read} % 3", f"{a} // {read}"]
+            return self.rng.choice(forms) if self.declared.wide else read
         return self.rng.choice(forms)
 
     def constant(self):

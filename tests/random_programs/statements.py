@@ -125,6 +125,9 @@ class Statements:
             lookup = f"{name} = {expressions.access(self.declared.ids, variables)}"
             more = [*variables, *[Variable(name, None, None, False)] * 3]
             lines = [lookup, update.format(element, expressions.value(more, avoid=[output]))]
+        if self.declared.wide and rng.random() < 0.15:
+            bounds = rng.choice(["2", "1, -1, -1", "0, -3, -2", "1, 4, 2", "2, 0", "0"])
+            lines = [f"for step{next(self.numbers)} in range({bounds}):", *_indented(lines)]
         if rng.random() < 0.25:
             lines = [f"if {expressions.condition(variables)}:", *_indented(lines)]
             if rng.random() < 0.3:

@@ -7,13 +7,13 @@ from tvm.ir import assert_structural_equal
 import sparsetir as st
 from sparsetir.script import from_source
 from tests.kernels import CASES
-from tests.random_programs import generate
+from tests.random_programs import FIRST_WIDE_SEED, generate, seeds
 from tests.schedule.random_steps import RandomSteps
 
 
 def subject(seed):
     """A function, and a check of its kernel."""
-    if seed % 3:
+    if seed % 3 and (seed < FIRST_WIDE_SEED or seed % 3 == 1):
         case = list(CASES.values())[seed // 3 % len(CASES)]
         return case.func, lambda kernel: case.check(kernel, np.random.default_rng(seed))
     program = generate(seed)
@@ -48,15 +48,17 @@ def runs(seed, target):
     return is_changed
 
 
-@pytest.mark.parametrize(
-    ("target", "seeds"), [("cpu", [*range(16), 51]), ("cuda-sim", [*range(16, 24), 213])]
-)
-def test_right_or_refused(target, seeds):
+@pytest.mark.parametrize("first", seeds([], 2000)[::20] or [None])
+@pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
+def test_right_or_refused(target, first):
+    """Under ``make fuzz``, each target takes ten seeds of every twenty."""
+    quick = [*range(16), 51] if target == "cpu" else [*range(16, 24), 213]
+    chosen = quick if first is None else range(first + (target != "cpu"), first + 20, 2)
     ran = 0
-    for seed in seeds:
+    for seed in chosen:
         try:
             ran += runs(seed, target)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert ran > len(seeds) / 2
+    assert ran > (len(chosen) / 2 if first is None else 0)

@@ -4,7 +4,7 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes
 from sparsetir.backend.cpu.guards import without_sure_guards
-from sparsetir.backend.cpu.lowering import finish, lower_atomics
+from sparsetir.backend.cpu.lowering import finish, lower_atomics, wrapping
 from sparsetir.backend.cpu.memory import compact_temporaries
 from sparsetir.backend.cpu.prefetch import with_prefetches
 from sparsetir.backend.cpu.threads import (
@@ -18,6 +18,7 @@ from sparsetir.backend.loops.entry import entry_function
 from sparsetir.backend.loops.flattening import Flattening, inline_views, widen_offsets
 from sparsetir.backend.loops.function import LoopFunction
 from sparsetir.backend.loops.horizontal import launch_groups
+from sparsetir.backend.loops.integers import with_integers_defined
 from sparsetir.backend.loops.peeling import peel
 from sparsetir.backend.loops.races import check_races
 
@@ -31,7 +32,8 @@ def lower_for_cpu(function: LoopFunction) -> tirx.PrimFunc:
         nest = compact_temporaries(one_after_another([peel(apart[k]) for k in group]))
         nest = inline_views(flattening.visit(lower_atomics(nest, function)))
         nest = vectorize(with_prefetches(nest, function), function)
-        nests.append(widen_offsets(nest, always=True))
+        nest = widen_offsets(nest, always=True)
+        nests.append(with_integers_defined(nest, function, wrapping, {}, slack=0))
     return finish(entry_function(function, flattening, nodes.sequence(nests)))
 
 

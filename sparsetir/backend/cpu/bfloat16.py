@@ -19,31 +19,26 @@ def _is_narrow(node: Any) -> bool:
     return is_value and nodes.dtype_of(node).startswith(_NARROW)
 
 
-def _retyped(value: Expr, dtype: str) -> str:
-    """``dtype`` with as many lanes as ``value``."""
-    _, separator, lanes = nodes.dtype_of(value).partition("x")
-    return dtype + separator + lanes
-
-
 def _widened(bits: Expr) -> Expr:
-    shifted = tirx.Cast(_retyped(bits, "uint32"), bits) << tirx.const(16, "uint32")
-    return tirx.reinterpret(_retyped(bits, "float32"), shifted)
+    shifted = tirx.Cast(nodes.retyped(bits, "uint32"), bits) << tirx.const(16, "uint32")
+    return tirx.reinterpret(nodes.retyped(bits, "float32"), shifted)
 
 
 def _rounded(value: Expr) -> Expr:
     """The bits of the nearest bfloat16, ties to even."""
     one, half, sixteen, quiet = (tirx.const(x, "uint32") for x in (1, 0x7FFF, 16, 0x400000))
     exact = Var("exact", value.ty)
-    bits = tirx.reinterpret(_retyped(value, "uint32"), exact)
+    bits = tirx.reinterpret(nodes.retyped(value, "uint32"), exact)
     nearest = tirx.Select(
         tirx.EQ(exact, exact), bits + half + (bits >> sixteen & one), bits | quiet
     )
-    return tirx.Let(exact, value, tirx.Cast(_retyped(value, "uint16"), nearest >> sixteen))
+    return tirx.Let(exact, value, tirx.Cast(nodes.retyped(value, "uint16"), nearest >> sixteen))
 
 
 class _Legalization(rewrite.Rewriter):
     def __init__(self) -> None:
         self.stored: dict[Var, Var] = {}
+        self.named: dict[Var, Var] = {}
 
     def buffer(self, buffer: Var) -> Var:
         if _is_narrow(buffer) and buffer not in self.stored:
@@ -71,10 +66,20 @@ class _Legalization(rewrite.Rewriter):
         bits = _rounded(self.visit(store.value))
         return nodes.store(self.buffer(store.buffer), self.visit_all(store.indices), bits)
 
+    def visit_Var(self, var: Var) -> Expr:
+        return self.named.get(var) if var in self.named else self.buffer(var)
+
     def visit(self, node: Any) -> Any:
+        if isinstance(node, tirx.Let) and _is_narrow(node.var):
+            value = self.visit(node.value)
+            name = self.named[node.var] = Var(node.var.name, value.ty)
+            return tirx.Let(name, value, self.visit(node.body))
+        if nodes.is_call(node, "reinterpret") and _is_narrow(node.args[0]):
+            bits = _rounded(self.visit(node.args[0]))
+            return tirx.reinterpret(nodes.dtype_of(node), bits)
         if isinstance(node, Stmt | Var) or not _is_narrow(node):
             return super().visit(node)
-        wide = _retyped(node, "float32")
+        wide = nodes.retyped(node, "float32")
         match node:
             case nodes.Load():
                 return _widened(self.rebuild(node))

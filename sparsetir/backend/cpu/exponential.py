@@ -1,6 +1,6 @@
 """``exp`` in float32 as a polynomial, since LLVM would call the C library once for each lane.
 
-It is within two units in the last place. A result too small to be a normal number is 0.
+It is within two units in the last place.
 """
 
 import math
@@ -10,8 +10,8 @@ from tvm import tirx
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt, Var
 
-# Below the first the result is not normal, and from the second on it is infinite.
-_LEAST, _GREATEST = -87.33654, 89.0
+# Below the first the result is 0, and from the second on it is infinite.
+_LEAST, _GREATEST = -104.0, 89.0
 # Adding it rounds a small float to a whole number, which then stands in the low bits.
 _ROUNDER, _ROUNDER_BITS = 12582912.0, 0x4B400000
 # The first part has so few bits that its multiples are exact.
@@ -55,7 +55,7 @@ def _exp(argument: Expr) -> Expr:
     series = constant(1 / math.factorial(_DEGREE))
     for power in reversed(range(_DEGREE)):
         series = series * r + constant(1 / math.factorial(power))
-    # 2**128 is no float, so the power is applied in two halves.
+    # 2**128 and 2**-150 are no normal floats, so the power is applied in two halves.
     n = let("n", tirx.reinterpret(integers, rounded) - constant(_ROUNDER_BITS, "int32"))
     half = let("half", n >> constant(1, "int32"))
     scaled = let("scaled", series * power_of_two(half) * power_of_two(n - half))

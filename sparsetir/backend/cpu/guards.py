@@ -10,6 +10,7 @@ from sparsetir._tvm.prover import Facts
 from sparsetir.analysis.accesses import facts_inside
 from sparsetir.analysis.reasoning import Atoms, Place
 from sparsetir.backend.loops.function import LoopFunction
+from sparsetir.ir.ranges import MODEST, Ranges
 
 
 def without_sure_guards(nest: Stmt, function: LoopFunction) -> Stmt:
@@ -19,9 +20,10 @@ def without_sure_guards(nest: Stmt, function: LoopFunction) -> Stmt:
 class _Dropping(rewrite.Rewriter):
     def __init__(self, nest: Stmt, function: LoopFunction) -> None:
         self.guarantees, self.changing = function.guarantees, rewrite.written_buffers(nest)
-        self.facts = Facts()
+        self.facts, self.ranges = Facts(), Ranges(function.program, MODEST)
 
     def visit_For(self, loop: Stmt) -> Stmt:
+        self.ranges.count_loop(loop)
         outer, self.facts = self.facts, facts_inside(loop, loop.body, self.facts)
         body, self.facts = self.visit(loop.body), outer
         return nodes.with_loop(loop, body=body)
@@ -40,7 +42,7 @@ class _Dropping(rewrite.Rewriter):
 
     def _is_sure(self, test: Expr) -> bool:
         is_order = isinstance(test, tirx.LT | tirx.GE) and nodes.is_integer(test.a)
-        if not is_order or rewrite.uses(test, self.changing):
+        if not is_order or rewrite.uses(test, self.changing) or not self.ranges.is_certain(test):
             return False
         place = Place(Atoms(self.guarantees), self.facts)
         gap = place.poly(test.a) - place.poly(test.b)

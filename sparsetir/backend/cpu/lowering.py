@@ -1,6 +1,6 @@
 """The last rewrites before LLVM."""
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt
@@ -8,8 +8,9 @@ from sparsetir.analysis.accesses import is_atomic, outputs_of
 from sparsetir.backend.cpu.bfloat16 import without_bfloat16
 from sparsetir.backend.cpu.exponential import with_inline_exp
 from sparsetir.backend.loops.atomics import check_order, map_atomics, swap_loop, update_of
+from sparsetir.backend.loops.floats import with_floats_defined
 from sparsetir.backend.loops.function import LoopFunction
-from sparsetir.backend.loops.nans import with_nans_kept
+from sparsetir.backend.loops.lets import without_lets
 from sparsetir.backend.loops.tidy import as_branch, can_fault
 
 _MOST_STACK_BYTES = 256 * 1024
@@ -35,12 +36,8 @@ def lower_atomics(stmt: Stmt, function: LoopFunction) -> Stmt:
 
 
 def finish(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    body = rewrite.transform(
-        with_inline_exp(with_nans_kept(without_bfloat16(func.body))),
-        (tirx.And, tirx.Or),
-        _short_circuit,
-    )
-    body = rewrite.transform(body, nodes.Call, _with_named_test)
+    body = with_inline_exp(without_bfloat16(with_floats_defined(func.body)))
+    body = without_lets(rewrite.transform(body, (tirx.And, tirx.Or), _short_circuit))
     body = rewrite.transform(body, tirx.AllocBuffer, _allocation)
     # TVM passes these to the allocator of large temporaries.
     for key, value in (("device_id", 0), ("device_type", _DLPACK_CPU)):
@@ -53,12 +50,14 @@ def _short_circuit(both: Expr) -> Expr:
     return as_branch(both) if can_fault(both.b) else both
 
 
-def _with_named_test(call: Expr) -> Expr:
-    """TVM simplifies a test once more for each branch, and again for the branches within it."""
-    if not nodes.is_call(call, "if_then_else") or not rewrite.find(call.args[0], nodes.Call):
-        return call
-    test = nodes.Var("test", call.args[0].ty)
-    return tirx.Let(test, call.args[0], ir.Call(call.op, [test, *call.args[1:]], ret_ty=call.ty))
+def wrapping(kind: type, a: Expr, b: Expr) -> Expr:
+    """TVM tells LLVM that sums of 32 bits or more never overflow, and wider ones indeed do not."""
+    dtype = nodes.dtype_of(a)
+    bits = 8 * nodes.itemsize(dtype.partition("x")[0])
+    if bits < 32:
+        return kind(a, b)
+    signed, wide = (nodes.retyped(a, f"int{width}") for width in (bits, 2 * bits))
+    return tirx.Cast(dtype, kind(*(tirx.Cast(wide, nodes.cast(x, signed)) for x in (a, b))))
 
 
 def _allocation(alloc: Stmt) -> Stmt:

@@ -4,8 +4,9 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Load, Stmt, Var
+from sparsetir._tvm.operators import DIVISIONS
 from sparsetir.backend.loops.function import LoopFunction
-from sparsetir.backend.loops.tidy import DIVISIONS, can_fault
+from sparsetir.backend.loops.tidy import can_fault
 from sparsetir.backend.loops.vectors import start_of_run
 from sparsetir.transform.reduction import PREFETCH_KEY
 

@@ -10,10 +10,10 @@ from sparsetir.backend.cuda.fusion import can_share, fused
 from sparsetir.backend.cuda.guards import without_thread_loops
 from sparsetir.backend.cuda.launch import Launch, launch_statement
 from sparsetir.backend.cuda.lowering import (
-    lower_arithmetic,
     lower_atomics,
     with_exact_doubles,
     with_short_circuits,
+    wrapping,
 )
 from sparsetir.backend.cuda.mapping import map_to_threads
 from sparsetir.backend.cuda.reductions import reduces_across_threads
@@ -22,10 +22,15 @@ from sparsetir.backend.cuda.tiles import check_tiles
 from sparsetir.backend.cuda.vectors import vectorize
 from sparsetir.backend.loops.entry import entry_function
 from sparsetir.backend.loops.flattening import Flattening, inline_views, widen_offsets
+from sparsetir.backend.loops.floats import with_floats_defined
 from sparsetir.backend.loops.function import LoopFunction
 from sparsetir.backend.loops.horizontal import launch_groups
-from sparsetir.backend.loops.nans import with_nans_kept
+from sparsetir.backend.loops.integers import with_integers_defined
+from sparsetir.backend.loops.lets import without_lets
 from sparsetir.backend.loops.races import check_races
+
+# A guard of a split loop passes int32 by less than a block. Tests in 64 bits cost a GPU more.
+_SLACK = 2**16
 
 
 def lower_for_cuda(function: LoopFunction) -> tirx.PrimFunc:
@@ -48,11 +53,12 @@ def _launch(nest: Stmt, function: LoopFunction, flattening: Flattening) -> Launc
     allocs, body = place_temporaries(body, threads, function)
     body = without_thread_loops(with_barriers(body, threads, function), threads)
     body = flattening.visit(nodes.sequence([*map(tirx.AllocBuffer, allocs), body]))
-    body = with_short_circuits(
-        vectorize(with_nans_kept(lower_atomics(lower_arithmetic(body), function)), function)
-    )
+    body = vectorize(with_floats_defined(lower_atomics(body, function)), function)
     check_tiles(body, function)
-    return Launch(threads, with_exact_doubles(widen_offsets(inline_views(body), always=False)))
+    body = widen_offsets(inline_views(body), always=False)
+    counters = {threads.variables[tag]: extent for tag, extent in threads.extents.items()}
+    body = with_integers_defined(body, function, wrapping, counters, _SLACK)
+    return Launch(threads, with_exact_doubles(without_lets(with_short_circuits(body))))
 
 
 def _without_cpu_threads(loop: Stmt) -> Stmt:

@@ -2,7 +2,7 @@
 
 import struct
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt
@@ -21,7 +21,6 @@ _NATIVE = {
     **{("max", dtype): "atomicMax" for dtype in ("int32", "uint32")},
     **{("min", dtype): "atomicMin" for dtype in ("int32", "uint32")},
 }
-_NOT_MATH = ("if_then_else", "reinterpret", "call_extern", "call_pure_extern", "type_annotation")
 
 
 def lower_atomics(body: Stmt, function: LoopFunction) -> Stmt:
@@ -55,18 +54,11 @@ def with_exact_doubles(body: Stmt) -> Stmt:
     return rewrite.transform(body, tirx.FloatImm, exact)
 
 
-def lower_arithmetic(body: Stmt) -> Stmt:
-    """CUDA lacks many functions of 16-bit floats, so they are computed in float32."""
-
-    def widen(call: Expr) -> Expr:
-        is_math = nodes.is_scalar(call) and nodes.call_name(call) not in _NOT_MATH
-        if not is_math or nodes.dtype_of(call) not in nodes.HALF_TYPES:
-            return call
-        arguments = [nodes.cast(argument, "float32") for argument in call.args]
-        wide = ir.Call(call.op, arguments, ret_ty=ir.PrimType("float32"))
-        return nodes.cast(wide, nodes.dtype_of(call))
-
-    return rewrite.transform(body, nodes.Call, widen)
+def wrapping(kind: type, a: Expr, b: Expr) -> Expr:
+    """In C++ only unsigned sums wrap, and narrow ones are computed as ``int``."""
+    bits = max(8 * nodes.itemsize(nodes.dtype_of(a).partition("x")[0]), 32)
+    carrier = nodes.retyped(a, f"uint{bits}")
+    return nodes.cast(kind(nodes.cast(a, carrier), nodes.cast(b, carrier)), nodes.dtype_of(a))
 
 
 def with_short_circuits(body: Stmt) -> Stmt:

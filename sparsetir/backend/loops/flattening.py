@@ -32,6 +32,9 @@ class Flattening(rewrite.Rewriter):
                 size = nodes.times(size, extent)
             dtype, scope = nodes.dtype_of(buffer), nodes.scope_of(buffer)
             is_flat = len(shape) == 1 and not paddings
+            # Neither LLVM nor C++ has arrays of no elements.
+            if nodes.as_int(size) == 0 and buffer not in set(self.function.program.params):
+                is_flat, size = False, nodes.integer(1)
             flat = buffer if is_flat else nodes.new_buffer(buffer.name, [size], dtype, scope)
             self.flat[flat] = (flat, [nodes.integer(1)])
             self.flat[buffer] = (flat, strides)

@@ -41,8 +41,10 @@ def _hoist(path: list[Stmt]) -> tuple[Stmt, Stmt]:
             if (init := _lifted(path[top:], zeros, crosses_points=top < reducing[0])) is not None:
                 rest = rewrite.replace(path[top], mark, nodes.nothing())
                 return path[top], nodes.sequence([rewrite.renew(init), rest])
-        if not nodes.as_int(mark.node) and any(
-            nodes.as_int(path[k].extent) is None for k in reducing
+        extents = [path[k].extent for k in reducing if nodes.as_int(path[k].extent) is None]
+        # A row may be empty, whatever the length of its axis.
+        if rewrite.find(extents, (nodes.Load, nodes.Call)) or (
+            extents and not nodes.as_int(mark.node)
         ):
             names = ", ".join(sorted(buffer.name for buffer in outputs_of(mark.body)))
             raise ScheduleError(

@@ -4,6 +4,7 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block, Expr, Stmt, Var
+from sparsetir._tvm.operators import BINARY
 from sparsetir._tvm.prover import Facts
 from sparsetir.analysis.accesses import facts_inside, is_atomic
 from sparsetir.analysis.independence import dependence
@@ -93,7 +94,7 @@ class _Widening(rewrite.Rewriter):
         if nodes.dtype_of(value) not in nodes.HALF_TYPES:
             return self.visit(value)
         if isinstance(value, _ARITHMETIC):
-            return rewrite.BINARY[type(value)](*map(self._unrounded, (value.a, value.b)))
+            return BINARY[type(value)](*map(self._unrounded, (value.a, value.b)))
         # A cache or a partial sum passes its value on whole.
         if isinstance(value, nodes.Load) and nodes.scope_of(value.source) != "global":
             return nodes.cast(self.rebuild(value), "float32")

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block, Expr, Realize, Stmt, Var
+from sparsetir._tvm.operators import BINARY
 from sparsetir.analysis.accesses import made_atomic
 from sparsetir.backend.loops.function import LoopFunction
 from sparsetir.backend.loops.inits import hoist_inits, marked_init
@@ -17,14 +18,17 @@ from sparsetir.backend.loops.jumps import without_jumps
 from sparsetir.backend.loops.tidy import tidy
 from sparsetir.errors import ProgramError
 from sparsetir.ir.program import Program
+from sparsetir.ir.ranges import as_wrapped
 from sparsetir.transform.reduction import ATOMIC_KEY, COPY_KEY, PREFETCH_KEY, as_update
 
 _ALIGN_KEY = "buffer_dim_align"
+# Locals that use each other twice would double in size at each step.
+_MOST_WRITTEN_OUT = 160
 
 
 def open_blocks(program: Program) -> LoopFunction:
     function = LoopFunction(program, workspaces=list(program.allocs))
-    body = tidy(without_jumps(hoist_inits(_Opening(function).visit(program.body))))
+    body = tidy(without_jumps(hoist_inits(_Opening(function).visit(program.body))), program)
     for stmt in nodes.statements(body):
         if isinstance(stmt, tirx.AllocBuffer):
             function.workspaces.append(stmt.buffer)
@@ -32,6 +36,14 @@ def open_blocks(program: Program) -> LoopFunction:
             function.nests.append(stmt)
     function.limit_extents()
     return function
+
+
+def _steps(extent: Expr, step: Expr) -> Expr:
+    """How often a loop runs, whichever way it counts."""
+    if (stride := nodes.as_int(step)) is not None and stride > 0:
+        return nodes.ceildiv(extent, step)
+    zero = nodes.like(0, extent)
+    return zero - BINARY[tirx.FloorDiv](zero - extent, step)
 
 
 class _Opening(rewrite.Rewriter):
@@ -51,7 +63,10 @@ class _Opening(rewrite.Rewriter):
         return self.visit(call.args[0]) if nodes.is_call(call, "likely") else self.rebuild(call)
 
     def _is_fixed_integer(self, value: Expr) -> bool:
-        is_pure = all(nodes.is_call(c, "if_then_else") for c in rewrite.find(value, nodes.Call))
+        if rewrite.measure(value)[0] > _MOST_WRITTEN_OUT:
+            return False
+        calls = [call for call in rewrite.find(value, nodes.Call) if as_wrapped(call) is None]
+        is_pure = all(nodes.is_call(call, "if_then_else") for call in calls)
         changes = rewrite.read_buffers(value) & (self.written - set(self.values))
         return nodes.is_integer(value) and is_pure and not changes
 
@@ -95,7 +110,7 @@ class _Opening(rewrite.Rewriter):
         start, extent, saving = self.visit(loop.min), self.visit(loop.extent), []
         step = nodes.integer(1) if loop.step is None else self.visit(loop.step)
         bounds = []
-        for bound in (start, nodes.ceildiv(extent, step), step):
+        for bound in (start, _steps(extent, step), step):
             reads = rewrite.read_buffers(bound)
             if reads and reads & rewrite.written_buffers(loop.body):
                 stmt, bound = self._kept("bound", bound)

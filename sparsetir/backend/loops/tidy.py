@@ -6,42 +6,54 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt, Var
+from sparsetir._tvm.operators import DIVISIONS
 from sparsetir._tvm.prover import Facts, simplify
+from sparsetir.ir.program import Program
+from sparsetir.ir.ranges import MODEST, Ranges, as_wrapped
 
-DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 
-
-def tidy(body: Stmt) -> Stmt:
-    return _Tidying().visit(body)
+def tidy(body: Stmt, program: Program) -> Stmt:
+    return _Tidying(program).visit(body)
 
 
 class _Tidying(rewrite.Rewriter):
-    def __init__(self) -> None:
-        self.facts = Facts()
+    def __init__(self, program: Program) -> None:
+        self.facts, self.ranges, self.is_wrapped = Facts(), Ranges(program, MODEST), False
         self.zeros: dict[Var, Expr] = {}
 
     def visit_Var(self, var: Var) -> Expr:
         return self.zeros.get(var, var)
 
     def visit(self, node: Any) -> Any:
-        new = super().visit(node)
-        is_division = isinstance(new, tirx.FloorDiv | tirx.FloorMod) and nodes.is_integer(new)
-        return self.facts.simplify(new) if is_division else new
+        outer = self.is_wrapped
+        self.is_wrapped |= as_wrapped(node) is not None
+        new, self.is_wrapped = super().visit(node), outer
+        is_division = isinstance(new, tirx.FloorDiv | tirx.FloorMod) and not outer
+        return self.facts.simplify(new) if is_division and self._is_plain(new) else new
+
+    def _is_plain(self, value: Expr) -> bool:
+        """TVM would simplify within subscripts and calls too."""
+        subscripts = [index for load in rewrite.find(value, nodes.Load) for index in load.indices]
+        is_exact = all(map(self.ranges.is_exact, [value, *subscripts]))
+        return is_exact and all(as_wrapped(x) is None for x in rewrite.find(value, nodes.Call))
 
     def visit_For(self, loop: Stmt) -> Stmt:
         extent, outer = self.visit(loop.extent), self.facts
-        if nodes.as_int(extent) == 1 and loop.kind in (nodes.SERIAL, nodes.UNROLLED):
+        if (count := nodes.as_int(extent)) is not None and count <= 0:
+            return nodes.nothing()
+        if count == 1 and loop.kind in (nodes.SERIAL, nodes.UNROLLED):
             self.zeros[loop.loop_var] = loop.min
             return self.visit(loop.body)
+        self.ranges.count(loop.loop_var, extent)
         # TVM takes an extent that holds a load for a constant of the whole function.
-        if not rewrite.read_buffers(extent):
+        if not rewrite.read_buffers(extent) and self._is_plain(extent):
             self.facts = outer.within(loop.loop_var, extent)
         body = self.visit(loop.body)
         self.facts = outer
         is_empty = all(isinstance(stmt, tirx.AllocBuffer) for stmt in nodes.statements(body))
-        if is_empty or nodes.as_int(extent) == 0:
+        if is_empty:
             return nodes.nothing()
-        return _narrowed(_guards_outside(nodes.with_loop(loop, extent=extent, body=body)))
+        return self._narrowed(_guards_outside(nodes.with_loop(loop, extent=extent, body=body)))
 
     def visit_IfThenElse(self, branch: Stmt) -> Stmt:
         tests = nodes.conjuncts(self.visit(branch.condition))
@@ -54,30 +66,25 @@ class _Tidying(rewrite.Rewriter):
         return nodes.guarded(tests, then)
 
     def _always_holds(self, test: Expr) -> bool:
-        is_exact = all(map(_is_exact, rewrite.find(test, Var)))
-        return is_exact and self.facts.proves(test)
+        return self._is_plain(test) and self.ranges.is_certain(test) and self.facts.proves(test)
 
-
-def _is_exact(var: Var) -> bool:
-    return nodes.is_scalar(var) and nodes.is_integer(var)
-
-
-def _narrowed(loop: Stmt) -> Stmt:
-    """``for k in range(8): if k + 16 < 21`` takes five steps."""
-    branch = loop.body if isinstance(loop, tirx.For) and not nodes.thread_of(loop) else None
-    if not isinstance(branch, tirx.IfThenElse) or branch.else_case is not None:
-        return loop
-    count, rest = nodes.as_int(loop.extent), []
-    for test in nodes.conjuncts(branch.condition):
-        is_bound = count is not None and isinstance(test, tirx.LT) and nodes.is_integer(test.a)
-        end = nodes.as_int(simplify(test.b - test.a + loop.loop_var)) if is_bound else None
-        if count is None or end is None:
-            rest.append(test)
-        else:
-            count = max(0, min(count, end))
-    if not count:
-        return loop if count is None else nodes.nothing()
-    return nodes.with_loop(loop, extent=count, body=nodes.guarded(rest, branch.then_case))
+    def _narrowed(self, loop: Stmt) -> Stmt:
+        """``for k in range(8): if k + 16 < 21`` takes five steps."""
+        branch = loop.body if isinstance(loop, tirx.For) and not nodes.thread_of(loop) else None
+        if not isinstance(branch, tirx.IfThenElse) or branch.else_case is not None:
+            return loop
+        count, rest = nodes.as_int(loop.extent), []
+        for test in nodes.conjuncts(branch.condition):
+            is_bound = count is not None and isinstance(test, tirx.LT) and self._is_plain(test)
+            is_bound = is_bound and nodes.dtype_of(test.a).startswith("int")
+            end = nodes.as_int(simplify(test.b - test.a + loop.loop_var)) if is_bound else None
+            if count is None or end is None:
+                rest.append(test)
+            else:
+                count = max(0, min(count, end))
+        if not count:
+            return loop if count is None else nodes.nothing()
+        return nodes.with_loop(loop, extent=count, body=nodes.guarded(rest, branch.then_case))
 
 
 def _guards_outside(loop: Stmt) -> Stmt:

@@ -4,10 +4,10 @@ from tvm import ir, tirx
 
 from sparsetir._tvm import nodes, prover, rewrite
 from sparsetir._tvm.nodes import Expr, Load, Stmt, Var
+from sparsetir._tvm.operators import COMPARISONS, RING
 from sparsetir.backend.loops.fusing import body_at
 
-_LANEWISE = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
-_COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
+_LANEWISE = (*RING, tirx.Div, tirx.Min, tirx.Max)
 
 
 class NotVectorizable(Exception):
@@ -60,9 +60,11 @@ class Vectorizer:
             return tirx.Broadcast(value, self.lanes)
         dtype = f"{nodes.dtype_of(value)}x{self.lanes}"
         can_select = "select" in self.functions
+        if _has_special_cases(value):
+            raise NotVectorizable
         if isinstance(value, Load):
             return tirx.BufferLoad(value.source, [self._run(value.source, value.indices[0])])
-        if isinstance(value, _LANEWISE) or (isinstance(value, _COMPARISONS) and can_select):
+        if isinstance(value, _LANEWISE) or (isinstance(value, COMPARISONS) and can_select):
             return type(value)(self._value(value.a), self._value(value.b))
         if isinstance(value, tirx.Cast):
             return tirx.Cast(dtype, self._value(value.value))
@@ -76,6 +78,12 @@ class Vectorizer:
         raise NotVectorizable
 
 
+def _has_special_cases(value: Expr) -> bool:
+    if isinstance(value, tirx.Cast):
+        return "float" in nodes.dtype_of(value.value) and "float" not in nodes.dtype_of(value)
+    return isinstance(value, tirx.Div) and nodes.is_integer(value)
+
+
 def split_guard(loop: Stmt) -> tuple[list[Expr], Stmt]:
     """Tests that show the loop's guard to hold in all steps, and the loop without the guard."""
     branch, var = loop.body, loop.loop_var
@@ -86,9 +94,9 @@ def split_guard(loop: Stmt) -> tuple[list[Expr], Stmt]:
         if not rewrite.uses(test, [var]):
             tests.append(test)
             continue
-        is_order = isinstance(test, tirx.LT | tirx.LE | tirx.GT | tirx.GE) and nodes.is_integer(
+        is_order = isinstance(test, tirx.LT | tirx.LE | tirx.GT | tirx.GE) and nodes.dtype_of(
             test.a
-        )
+        ) in ("int32", "int64")
         gaps = [test.a - test.b, test.b - test.a] if is_order else []
         if all(start_of_run(gap, var) is None for gap in gaps):
             return [], loop

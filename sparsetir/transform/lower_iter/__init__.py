@@ -5,11 +5,12 @@ from sparsetir.ir.program import Program, Stage
 from sparsetir.transform.inits import separate_inits
 from sparsetir.transform.lower_iter.loops import IterationLowering
 from sparsetir.transform.lower_iter.structure import with_index_buffers
+from sparsetir.transform.wrapping import mark_wraps
 
 
 def lower_iterations(program: Program) -> Program:
     program.require("lower_sparse_iter", Stage.I)
-    program = with_index_buffers(separate_inits(program))
+    program = mark_wraps(with_index_buffers(separate_inits(program)))
     lowering = IterationLowering(program)
     body = lowering.visit(program.body)
     rows = lowering.rows

@@ -13,9 +13,14 @@ from sparsetir._tvm.prover import Facts
 from sparsetir.ir import Axis, SparseBuffer
 from sparsetir.ir.buffer import as_position
 from sparsetir.ir.program import Program
+from sparsetir.ir.ranges import MODEST, Ranges
 from sparsetir.transform.lower_iter.places import NamedPlace, Place, path_of
 from sparsetir.transform.lower_iter.row_search import bisect, scalar
 from sparsetir.transform.lower_iter.structure import Structure
+from sparsetir.transform.wrapping import Tracking
+
+# A subscript stands in two guards and in its access, so a larger one gets a name.
+_MOST_REPEATED_NODES = 48
 
 
 @dataclass
@@ -26,11 +31,12 @@ class _Element:
     conditions: list[Expr] = field(default_factory=list)
 
 
-class AccessLowering(rewrite.Rewriter):
+class AccessLowering(Tracking):
     """A search becomes statements before the one that needs it."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self.structure = program, Structure(program)
+        self.ranges, self.structure = Ranges(program, MODEST), Structure(program)
+        super().__init__(program, [self.ranges])
         self.places: dict[Var, Place] = {}
         self.facts = Facts()
         self.searched = set(program.searched)
@@ -60,8 +66,11 @@ class AccessLowering(rewrite.Rewriter):
             return var
         return nodes.cast(self.places[var].coordinate(self.structure), nodes.dtype_of(var))
 
+    def _is_stable(self, value: Expr) -> bool:
+        return not rewrite.read_buffers(value) and self.ranges.is_certain(value)
+
     def visit_For(self, loop: Stmt) -> Stmt:
-        is_plain = nodes.as_int(loop.min) == 0 and not rewrite.read_buffers(loop.extent)
+        is_plain = nodes.counts_from_zero(loop) and self._is_stable(loop.extent)
         with self.knowing(
             self.facts.within(loop.loop_var, loop.extent) if is_plain else self.facts
         ):
@@ -70,11 +79,15 @@ class AccessLowering(rewrite.Rewriter):
     def visit_While(self, loop: Stmt) -> Stmt:
         condition = self.visit(loop.condition)
         again = [stmt for stmt in self._searches if not isinstance(stmt, tirx.AllocBuffer)]
+        if again and "continue_loop" in rewrite.jumps_of(loop.body):
+            leaves = nodes.guarded([tirx.Not(condition)], tirx.Evaluate(tirx.break_loop()))
+            body = nodes.sequence([*again, leaves, self.visit(loop.body)])
+            return tirx.While(tirx.const(True), body)
         return tirx.While(condition, nodes.sequence([self.visit(loop.body), *again]))
 
     def visit_IfThenElse(self, branch: Stmt) -> Stmt:
         condition = self.visit(branch.condition)
-        is_stable = not rewrite.read_buffers(branch.condition)
+        is_stable = self._is_stable(branch.condition)
         with self.knowing(self.facts.given(branch.condition) if is_stable else self.facts):
             then = self.visit(branch.then_case)
         otherwise = None if branch.else_case is None else self.visit(branch.else_case)
@@ -132,22 +145,33 @@ class AccessLowering(rewrite.Rewriter):
     def _locate(self, buffer: Var, indices: Sequence[Expr]) -> _Element:
         if (sparse := self.program.buffers.get(buffer)) is not None:
             return self._locate_sparse(sparse, indices)
-        element = _Element([self._coordinate(index) for index in indices])
-        if self.places:
-            bounds = zip(indices, element.positions, nodes.shape_of(buffer), strict=True)
-            element.conditions = [c for bound in bounds for c in self._in_range(*bound)]
+        element = _Element([self._named(self._coordinate(index)) for index in indices])
+        bounds = zip(indices, element.positions, nodes.shape_of(buffer), strict=True)
+        element.conditions = [c for bound in bounds for c in self._in_range(*bound)]
         return element
 
     def _coordinate(self, index: Expr) -> Expr:
         return nodes.cast(self.visit(index), nodes.wider(nodes.dtype_of(index)))
+
+    def _named(self, coordinate: Expr, exists: Sequence[Expr] = ()) -> Expr:
+        if rewrite.measure(coordinate)[0] <= _MOST_REPEATED_NODES:
+            return coordinate
+        cell = scalar("subscript", nodes.dtype_of(coordinate))
+        value = nodes.select(exists, coordinate, nodes.like(0, coordinate))
+        self._searches += [tirx.AllocBuffer(cell), nodes.store(cell, [0], value)]
+        return nodes.load(cell, [0])
 
     def _in_range(self, index: Expr, lowered: Expr, size: Expr) -> list[Expr]:
         """The parts of ``0 <= index < size`` that cannot be proved."""
         extent = self.facts.extent(index)
         if extent is not None and nodes.same_index(extent, size):
             return []
+        tests = [lowered >= 0, lowered < size]
+        if not self.ranges.is_certain(index) or nodes.dtype_of(index) == "uint64":
+            return tests
+        index = nodes.cast(index, nodes.wider(nodes.dtype_of(index)))
         least, greatest = self._declared_domain(lowered) or (index, index)
-        claims = [(least >= 0, lowered >= 0), (greatest < size, lowered < size)]
+        claims = zip([least >= 0, greatest < size], tests, strict=True)
         return [test for claim, test in claims if not self.facts.proves(claim)]
 
     def _declared_domain(self, lowered: Expr) -> tuple[Expr, Expr] | None:
@@ -178,7 +202,7 @@ class AccessLowering(rewrite.Rewriter):
                     conditions[ancestor] = []
                 continue
             if (offset := as_position(index)) is not None:
-                lowered = self._coordinate(offset)
+                lowered = self._named(self._coordinate(offset))
                 conditions[dim] = self._in_range(offset, lowered, axis.positions)
                 # A fixed axis names its place within the row that its parent names.
                 within = lowered if axis.is_variable else lowered % axis.nnz_cols
@@ -187,9 +211,10 @@ class AccessLowering(rewrite.Rewriter):
             coordinate = self._coordinate(index)
             if axis.is_sparse:
                 before = [c for ancestor in layout.chain(dim) for c in conditions[ancestor]]
-                place, conditions[dim] = self._search(axis, parent, coordinate, before)
+                place, conditions[dim] = self._search(axis, parent, self._named(coordinate), before)
             else:
                 exists, coordinate = _without_absence(coordinate)
+                coordinate = self._named(coordinate, exists)
                 place = Place(axis, parent, coordinate)
                 size = self._dense_size(buffer, dim, parent)
                 conditions[dim] = [*exists, *self._in_range(index, coordinate, size)]

@@ -8,6 +8,7 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block, Expr, Realize, Stmt, Var
+from sparsetir._tvm.prover import Facts
 from sparsetir.ir import SparseIteration, SpIterVar
 from sparsetir.ir.iteration import decode_iteration, fused_groups, is_iteration, parent_var
 from sparsetir.ir.program import Program
@@ -46,7 +47,8 @@ class IterationLowering(AccessLowering):
 
     def visit_SBlockRealize(self, realize: Realize) -> Stmt:
         if not is_iteration(realize):
-            lowered = self.rebuild(realize)
+            with self.knowing(self._facts_in(realize)):
+                lowered = self.rebuild(realize)
             return Realize(lowered.iter_values, lowered.predicate, _finish(lowered.block))
         iteration = decode_iteration(realize, self.program.axes)
         outer = self.places, self.enclosing
@@ -59,6 +61,17 @@ class IterationLowering(AccessLowering):
             nest = self._nest(iteration)
         self.places, self.enclosing = outer
         return nest
+
+    def _facts_in(self, realize: Realize) -> Facts:
+        """A block's variables are in their domains where their bindings show it."""
+        facts = self.facts
+        if self._is_stable(realize.predicate):
+            facts = facts.given(realize.predicate)
+        for iter_var, value in zip(realize.block.iter_vars, realize.iter_values, strict=True):
+            end = iter_var.dom.min + iter_var.dom.extent
+            if self._is_stable(value) and self._is_stable(end) and facts.proves_below(value, end):
+                facts = facts.within(iter_var.var, end)
+        return facts
 
     def signature(self, regions: Any) -> list[Any]:
         return []
