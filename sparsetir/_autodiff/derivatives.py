@@ -162,7 +162,8 @@ def _operands(tape: Tape, step: Step, seed: Expr) -> list[tuple[Expr, Expr | Non
             pair = (seed * (a / y), seed * (b / y))
         case "atan2":
             length = tirx.hypot(a, b)
-            pair = (seed * (b / length) / length, c(0) - seed * (a / length) / length)
+            radius = tirx.Select(length.equal(c(0)), c(1), length)
+            pair = (seed * (b / radius) / radius, c(0) - seed * (a / radius) / radius)
         case "copysign":
             return [(a, None, seed * _sign(a, c) * _sign(y, c))]
         case _:

@@ -495,6 +495,11 @@ class _Run:
             base = a if b.value else _Number(self, a.tensor.detach())
             return base.apply(torch.pow, b if a.value else _Number(self, b.tensor.detach()))
 
+        def copysign(a, b):
+            if math.isnan(b.value):
+                raise _TooClose
+            return kinked("copysign", lambda a, b: [a, b])(a, _Number(self, b.tensor.detach()))
+
         def choose(test, a, b):
             return _Number(self, (a if test else b).tensor)
 
@@ -508,7 +513,7 @@ class _Run:
             "exp10": lambda x: x.apply(lambda t: torch.pow(10.0, t)),
             "fma": lambda a, b, c: a * b + c,
             "abs": kinked("abs", lambda x: [x]),
-            "copysign": kinked("copysign", lambda a, b: [a, b]),
+            "copysign": copysign,
             "atan2": kinked("atan2", lambda a, b: [a]),
             "fmod": kinked("fmod", gaps),
             "max": lambda a, b: self.extreme("max", [a, b]),
