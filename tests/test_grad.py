@@ -341,3 +341,20 @@ for k in range(2):
         Y[i] += pair[0] * pair[1 - k]
 """)
     check(func, small_arguments(rng), ["y"], rng)
+
+
+def test_an_update_may_have_many_terms_and_pass_through_a_local():
+    func = over_vectors("\n".join(["t = Y[0]", *["t = t + A[i] - B[i] * A[i]"] * 40, "Y[0] = t"]))
+    assert gradient_of_sum(func, [1, 1], [3, 0]) == [-80, 40]
+
+
+def test_a_sum_may_have_wider_terms():
+    func = over_vectors(
+        't = T.float32(0)\nfor k in range(3):\n    t += A[i] * A[k]\nY[i] = T.cast(t, "float64")'
+    )
+    assert gradient_of_sum(func, [1, 2, 3]) == [12, 12, 12]
+
+
+def test_a_while_loop_is_refused_by_its_line():
+    with pytest.raises(st.ProgramError, match=r"a while loop:\n    while k"):
+        st.grad(over_vectors("k = 0\nwhile k < 2:\n    k += 1\nY[i] = A[i]"), ["A"], ["Y"])

@@ -137,14 +137,14 @@ class Tape:
         """The variables and buffers that ``values`` are computed from."""
         return rewrite.used_vars([*values, *(step.value for step in self.behind(values))])
 
-    def opened(self, value: Expr, wanted: Callable[[Step], bool] = lambda step: True) -> Expr:
-        """``value`` with the first few of the ``wanted`` steps written out, for an analysis."""
+    def opened(self, value: Expr) -> Expr:
+        """``value`` with its first few steps written out, for an analysis."""
         left = _MOST_OPENED
 
         def open_up(var: Var) -> Expr:
             nonlocal left
             step = self.steps.get(var)
-            if step is None or step.is_copy or not left or not wanted(step):
+            if step is None or step.is_copy or not left:
                 return var
             left -= 1
             return rewrite.transform(step.value, Var, open_up)

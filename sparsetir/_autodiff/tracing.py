@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tvm import tirx
 
 from sparsetir._autodiff.stores import Frame, Store, loops_of, tests_of, variables_of
-from sparsetir._autodiff.tape import Step, Tape, negated
+from sparsetir._autodiff.tape import Tape, negated
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Load, Realize, Stmt, Var
 from sparsetir.analysis.accesses import end_of
@@ -82,11 +82,7 @@ class Trace:
                 case tirx.AssertStmt():
                     pass
                 case _:
-                    kinds = {tirx.While: "a while loop", Realize: "a block with an init or a view"}
-                    kind, text = kinds.get(type(stmt), "this statement"), str(stmt).strip()
-                    raise ProgramError(
-                        f"grad cannot differentiate {kind}:\n    {text.splitlines()[0]}"
-                    )
+                    raise _refusal(stmt)
 
     def _block(self, realize: Realize) -> None:
         for iter_var, value in zip(realize.block.iter_vars, realize.iter_values, strict=True):
@@ -121,14 +117,25 @@ class Trace:
 
     def _as_update(self, buffer: Var, indices: list[Expr], value: Expr) -> Update | None:
         """The element may have been read into a local, if nothing has written it since."""
-        tape = self.tape
-        readers: set[Step] = set()
-        for step in tape.behind(value) if buffer in tape.variables([value]) else ():
-            if not isinstance(step.value, Load):
-                readers.update([step] * any(operand in readers for operand in step.operands))
-            elif step.value.source.same_as(buffer) and step.version == tape.versions[buffer]:
-                readers.add(step)
-        return as_update(nodes.store(buffer, indices, tape.opened(value, readers.__contains__)))
+        tape, update = self.tape, None
+        element = nodes.load(buffer, indices)
+        # Each step on the way from the element, written out with the other operands as one.
+        texts: dict[Var, Expr] = {}
+        for step in tape.behind(value):
+            if isinstance(step.value, Load):
+                if nodes.same(step.value, element) and step.version == tape.versions[buffer]:
+                    texts[step.symbol] = element
+            elif rewrite.uses(step.value, texts):
+                text = rewrite.substitute(step.value, texts)
+                update = as_update(nodes.store(buffer, indices, text))
+                if update is not None:
+                    rest = tape.record(update.value)
+                    texts[step.symbol] = nodes.cast(
+                        update.combine(element, rest), nodes.dtype_of(text)
+                    )
+                elif isinstance(text, tirx.Cast):
+                    texts[step.symbol] = text
+        return update if value in texts else None
 
     def _branch(self, condition: Expr, then: Stmt, otherwise: Stmt | None) -> None:
         test, frames, before, arms = self._record(condition), self._frames, self._values, []
@@ -204,6 +211,15 @@ class Trace:
             if rewrite.used_vars(end) <= sizes:
                 return nodes.at_least_zero(end)
         raise ProgramError(f"the sizes alone do not give the range of loop {loop.loop_var.name}")
+
+
+def _refusal(stmt: Stmt) -> ProgramError:
+    kinds = {tirx.While: "a while loop", Realize: "a block with an init or a view"}
+    # The printer declares the statement's free variables before it.
+    line = [x for x in str(stmt).splitlines() if x and not x.startswith(" ")][-1]
+    return ProgramError(
+        f"grad cannot differentiate {kinds.get(type(stmt), 'this statement')}:\n    {line}"
+    )
 
 
 def _by_chain(variables: list[SpIterVar]) -> list[SpIterVar]:
