@@ -165,7 +165,7 @@ def _operands(tape: Tape, step: Step, seed: Expr) -> list[tuple[Expr, Expr | Non
             radius = tirx.Select(length.equal(c(0)), c(1), length)
             pair = (seed * (b / radius) / radius, c(0) - seed * (a / radius) / radius)
         case "copysign":
-            return [(a, None, seed * _sign(a, c) * _sign(y, c))]
+            return [(a, None, seed * tirx.Select(is_nan(a), a, _sign(a, c) * _sign(y, c)))]
         case _:
             raise UnknownDerivative(step)
     return [(a, None, pair[0]), (b, None, pair[1])]

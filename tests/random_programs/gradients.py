@@ -496,7 +496,8 @@ class _Run:
             return base.apply(torch.pow, b if a.value else _Number(self, b.tensor.detach()))
 
         def copysign(a, b):
-            if math.isnan(b.value):
+            # A NaN has no set sign, and torch takes the slope at Inf for Inf / Inf.
+            if math.isnan(b.value) or math.isinf(a.value):
                 raise _TooClose
             return kinked("copysign", lambda a, b: [a, b])(a, _Number(self, b.tensor.detach()))
 
