@@ -132,14 +132,10 @@ class Ranges:
                 return Span(int(value.value), int(value.value))
             case Var():
                 return self._spans.get(value) or self._definitions.get(value, anything)
+            case Load() if value.source in self._spans:
+                return self._clamped(self._spans[value.source], nodes.dtype_of(value))
             case Load():
-                span = self._spans.get(value.source) or self._definitions.get(value.source)
-                is_stored = value.source in self._spans
-                return (
-                    self._clamped(span, nodes.dtype_of(value))
-                    if span and is_stored
-                    else span or anything
-                )
+                return self._definitions.get(value.source, anything)
             case tirx.Broadcast():
                 return self.of(value.value)
             case tirx.Cast() if _is_whole(value.value):

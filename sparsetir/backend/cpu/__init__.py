@@ -21,15 +21,16 @@ from sparsetir.backend.loops.horizontal import launch_groups
 from sparsetir.backend.loops.integers import with_integers_defined
 from sparsetir.backend.loops.peeling import peel
 from sparsetir.backend.loops.races import check_races
+from sparsetir.ir.ranges import MODEST, Ranges
 
 
 def lower_for_cpu(function: LoopFunction) -> tirx.PrimFunc:
-    flattening, nests = Flattening(function), []
+    flattening, ranges, nests = Flattening(function), Ranges(function.program, MODEST), []
     apart = [_threaded(without_gpu_threads(nest), function) for nest in function.nests]
     for group in launch_groups(
         apart, function, lambda *pair: all(is_parallel(apart[k]) for k in pair)
     ):
-        nest = compact_temporaries(one_after_another([peel(apart[k]) for k in group]))
+        nest = compact_temporaries(one_after_another([peel(apart[k], ranges) for k in group]))
         nest = inline_views(flattening.visit(lower_atomics(nest, function)))
         nest = vectorize(with_prefetches(nest, function), function)
         nest = widen_offsets(nest, always=True)

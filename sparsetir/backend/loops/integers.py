@@ -12,7 +12,7 @@ from tvm import tirx
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.constants import limits_of
 from sparsetir._tvm.nodes import Expr, Stmt, Var
-from sparsetir._tvm.operators import COMPARISONS, DIVISIONS, RING, SHIFTS
+from sparsetir._tvm.operators import BINARY, COMPARISONS, DIVISIONS, RING, SHIFTS
 from sparsetir.backend.loops.function import LoopFunction
 from sparsetir.backend.loops.lets import let
 from sparsetir.ir.ranges import MODEST, Ranges, as_wrapped
@@ -79,7 +79,7 @@ class _Defining(rewrite.Rewriter):
         if isinstance(node, RING):
             if self.strict.unwrapped(node).fits(nodes.dtype_of(node)) and _is_signed(node):
                 return self.rebuild(node)
-            return self.wrapping(type(node), self.visit(node.a), self.visit(node.b))
+            return self._wrapped(type(node), self.visit(node.a), self.visit(node.b))
         if isinstance(node, DIVISIONS):
             return self._division(node)
         if isinstance(node, SHIFTS):
@@ -89,6 +89,13 @@ class _Defining(rewrite.Rewriter):
         if isinstance(node, tirx.BitwiseNot):
             return tirx.BitwiseXor(self.visit(node.a), nodes.like(-1, node))
         return super().visit(node)
+
+    def _wrapped(self, kind: type, a: Expr, b: Expr) -> Expr:
+        if kind is tirx.Sub and nodes.as_int(a) == 0:
+            # TVM raises if it can fold an unsigned negation.
+            kind, a, b = tirx.Add, BINARY[tirx.BitwiseXor](b, nodes.like(-1, b)), nodes.like(1, b)
+        is_constant = nodes.as_int(a) is not None and nodes.as_int(b) is not None
+        return BINARY[kind](a, b) if is_constant else self.wrapping(kind, a, b)
 
     def _comparison(self, test: Expr) -> Expr:
         sides, dtype = [test.a, test.b], nodes.dtype_of(test.a)
@@ -109,7 +116,7 @@ class _Defining(rewrite.Rewriter):
 
         def divided(a: Expr, b: Expr) -> Expr:
             # x86 traps on these divisors, the second when the dividend is the least integer.
-            special = {0: zero, -1: self.wrapping(tirx.Sub, zero, a)}
+            special = {0: zero, -1: self._wrapped(tirx.Sub, zero, a)}
             special = {k: v for k, v in special.items() if divisor.low <= k <= divisor.high}
             safe = b
             for number in special:

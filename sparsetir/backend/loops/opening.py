@@ -18,7 +18,7 @@ from sparsetir.backend.loops.jumps import without_jumps
 from sparsetir.backend.loops.tidy import tidy
 from sparsetir.errors import ProgramError
 from sparsetir.ir.program import Program
-from sparsetir.ir.ranges import as_wrapped
+from sparsetir.ir.ranges import MODEST, Ranges, as_wrapped
 from sparsetir.transform.reduction import ATOMIC_KEY, COPY_KEY, PREFETCH_KEY, as_update
 
 _ALIGN_KEY = "buffer_dim_align"
@@ -28,7 +28,8 @@ _MOST_WRITTEN_OUT = 160
 
 def open_blocks(program: Program) -> LoopFunction:
     function = LoopFunction(program, workspaces=list(program.allocs))
-    body = tidy(without_jumps(hoist_inits(_Opening(function).visit(program.body))), program)
+    body = without_jumps(hoist_inits(_Opening(function).visit(program.body)))
+    body = tidy(body, Ranges(program, MODEST))
     for stmt in nodes.statements(body):
         if isinstance(stmt, tirx.AllocBuffer):
             function.workspaces.append(stmt.buffer)

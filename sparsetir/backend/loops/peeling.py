@@ -6,15 +6,18 @@ from sparsetir._tvm import nodes, prover, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt, Var
 from sparsetir.backend.loops.fusing import body_at
 from sparsetir.backend.loops.tidy import tidy
+from sparsetir.ir.ranges import Ranges
 
 
-def peel(stmt: Stmt) -> Stmt:
+def peel(stmt: Stmt, ranges: Ranges) -> Stmt:
     if isinstance(stmt, tirx.For) and stmt.kind != nodes.VECTORIZED:
-        stmt = _peeled(stmt)
-    return rewrite.map_substatements(stmt, peel)
+        stmt = _peeled(stmt, ranges)
+    if isinstance(stmt, tirx.For):
+        ranges.count_loop(stmt)
+    return rewrite.map_substatements(stmt, lambda child: peel(child, ranges))
 
 
-def _peeled(loop: Stmt) -> Stmt:
+def _peeled(loop: Stmt, ranges: Ranges) -> Stmt:
     inner = {other.loop_var: other.extent for other in rewrite.loops_in(loop.body)}
     changed = rewrite.written_buffers(loop)
     branches = rewrite.find_statements(loop.body, lambda stmt: isinstance(stmt, tirx.IfThenElse))
@@ -37,7 +40,9 @@ def _peeled(loop: Stmt) -> Stmt:
     is_last_alone = nodes.as_int(loop.extent) is not None and all(
         prover.Facts().within(loop.loop_var, loop.extent - 1).proves(test) for test in worst
     )
-    cut = tidy(body_at(loop, loop.extent - 1)) if is_last_alone else rewrite.renew(loop.body)
+    cut = (
+        tidy(body_at(loop, loop.extent - 1), ranges) if is_last_alone else rewrite.renew(loop.body)
+    )
     return nodes.with_loop(loop, body=nodes.guarded(worst, whole, cut))
 
 

@@ -8,17 +8,17 @@ from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt, Var
 from sparsetir._tvm.operators import DIVISIONS
 from sparsetir._tvm.prover import Facts, simplify
-from sparsetir.ir.program import Program
-from sparsetir.ir.ranges import MODEST, Ranges, as_wrapped
+from sparsetir.ir.ranges import Ranges, as_wrapped
 
 
-def tidy(body: Stmt, program: Program) -> Stmt:
-    return _Tidying(program).visit(body)
+def tidy(body: Stmt, ranges: Ranges) -> Stmt:
+    """``ranges`` knows the loops around ``body``."""
+    return _Tidying(ranges).visit(body)
 
 
 class _Tidying(rewrite.Rewriter):
-    def __init__(self, program: Program) -> None:
-        self.facts, self.ranges, self.is_wrapped = Facts(), Ranges(program, MODEST), False
+    def __init__(self, ranges: Ranges) -> None:
+        self.facts, self.ranges, self.is_wrapped = Facts(), ranges, False
         self.zeros: dict[Var, Expr] = {}
 
     def visit_Var(self, var: Var) -> Expr:
