@@ -21,7 +21,7 @@ _INT32_MAX = 2**31 - 1
 
 # TVM's classes are abstract base classes with no virtual subclasses. Asking after those takes a
 # quarter of the compiler's time.
-type(Stmt).__instancecheck__ = type.__instancecheck__  # type: ignore[method-assign]
+type(Stmt).__instancecheck__ = type.__instancecheck__  # type: ignore[assignment]
 
 
 def dtype_of(value: Expr) -> str:
@@ -74,6 +74,8 @@ def as_int(value: int | Expr | None) -> int | None:
 def cast(value: Expr, dtype: str) -> Expr:
     if dtype_of(value) == dtype:
         return value
+    if isinstance(value, tirx.Broadcast) and value_of(value.value) is not None:
+        return tirx.Broadcast(cast(value.value, dtype.partition("x")[0]), value.lanes)
     number = None if "x" in dtype else value_of(value)
     return value.astype(dtype) if number is None else constant(number, dtype)
 

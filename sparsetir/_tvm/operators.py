@@ -28,6 +28,11 @@ def _truncated(a: Any, b: Any) -> Any:
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
+def _unequal(a: Expr, b: Expr) -> Expr:
+    dtype = max(map(nodes.dtype_of, (a, b)), key=nodes.itemsize)
+    return tirx.NE(nodes.cast(a, dtype), nodes.cast(b, dtype))
+
+
 # For each kind of node: TVM's operator, and its meaning on numbers.
 _OPERATORS: dict[type, tuple[Callable[[Expr, Expr], Expr], Callable[[Any, Any], Any]]] = {
     tirx.Add: (operator.add, operator.add),
@@ -40,7 +45,7 @@ _OPERATORS: dict[type, tuple[Callable[[Expr, Expr], Expr], Callable[[Any, Any], 
     tirx.Min: (tirx.min, lambda a, b: a if a < b or a != a else b),
     tirx.Max: (tirx.max, lambda a, b: a if a > b or a != a else b),
     tirx.EQ: (lambda a, b: a.equal(b), operator.eq),
-    tirx.NE: (lambda a, b: (a != b).asobject(), operator.ne),
+    tirx.NE: (_unequal, operator.ne),
     tirx.LT: (operator.lt, operator.lt),
     tirx.LE: (operator.le, operator.le),
     tirx.GT: (operator.gt, operator.gt),

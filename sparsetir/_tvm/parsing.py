@@ -39,7 +39,7 @@ def own_errors() -> Iterator[None]:
         raise ParseError(str(error)) from None
 
 
-class Evaluator(evaluator.ExprEvaluator):  # type: ignore[misc]
+class Evaluator(evaluator.ExprEvaluator):
     """TVM's evaluator of expressions, with methods for operators, choices and plain calls."""
 
     @classmethod

@@ -93,7 +93,7 @@ class Expressions:
             addressing, values = frame[slot].addressing, coordinates(frame)
             if named and not addressing.place(named, values, positions):
                 return None
-            return addressing.offset(values, positions)  # type: ignore[no-any-return]
+            return addressing.offset(values, positions)
 
         return locate
 

@@ -11,8 +11,8 @@ from tvm import ir, tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt, Var
-from sparsetir._tvm.parsing import Parser, doc
 from sparsetir._tvm.operators import RING
+from sparsetir._tvm.parsing import Parser, doc
 from sparsetir.script import arithmetic
 
 _LOOPS = ("range", "serial", "parallel", "vectorized", "unroll", "thread_binding")

@@ -123,7 +123,8 @@ class ArithmeticProgram:
     def _jump(self):
         if self.rng.random() < 0.7:
             return ""
-        return f"    if {self._value('bool').text}:\n        {self.rng.choice(['break', 'continue'])}\n"
+        test, jump = self._value("bool").text, self.rng.choice(["break", "continue"])
+        return f"    if {test}:\n        {jump}\n"
 
     def _small(self):
         forms = [self.rng.randint(-4, 6), "i % 5", "n - 30", f"{self._value('int32').text} % 7 - 2"]

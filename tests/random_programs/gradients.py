@@ -260,10 +260,6 @@ class Kernel:
             return f"({test}) {rng.choice(['and', 'or', 'and not'])} ({self._condition(scope)})"
         return test
 
-    def _any_of(self, forms):
-        """TVM has no power of bfloat16."""
-        return self.rng.choice([x for x in forms if self.dtype != "bfloat16" or "pow" not in x[:5]])
-
     def _within(self, domain, value):
         """A wild kernel takes functions to their poles and beyond."""
         is_free = self.is_wild and self.rng.random() < 0.4
@@ -288,10 +284,10 @@ class Kernel:
         if kind < 0.57:
             factor = rng.choice([f"T.{self.dtype}(0.1)", *scope.constants])
             square = f"T.pow({a}, T.{self.dtype}(2))"
-            return self._any_of([f"({a} * {factor})", f"(-{a})", square])
+            return self.rng.choice([f"({a} * {factor})", f"(-{a})", square])
         if kind < 0.7:
             return f"({a} * {b})"
-        form = self._any_of(OPERATIONS)
+        form = self.rng.choice(list(OPERATIONS))
         return form.format(a, self._within(OPERATIONS[form], b))
 
 

@@ -130,7 +130,8 @@ class Numbers:
         return Value(f"{self.rng.choice(self.inputs[dtype])}[{self.subscript(depth)}]", dtype)
 
     def _integer(self, dtype, depth):
-        forms = [f"({{}} {op} {{}})" for op in "+ + - - * * // // % % & | ^ << >>".split(" ")]
+        operators = ["+", "+", "-", "-", "*", "*", "//", "//", "%", "%", "&", "|", "^", "<<", ">>"]
+        forms = [f"({{}} {op} {{}})" for op in operators]
         forms += [f"T.{name}({{}}, {{}})" for name in ("min", "max", "truncdiv", "truncmod")]
         forms += ["(-{})", "(~{})", "T.abs({})", "abs({})", "({} ** 2)"]
         forms += ["T.popcount({})"] * (dtype in ("uint32", "uint64"))

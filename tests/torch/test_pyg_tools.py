@@ -22,6 +22,9 @@ ALL_LOOPED = torch.tensor([[4, 0, 3, 1, 2, 1, 0], [4, 1, 3, 2, 2, 1, 0]])
 KINDS = torch.tensor([0, 1, 1, 0, 1, 0, 1])
 WEIGHTS = torch.linspace(1, 2, 7, dtype=torch.float64)
 
+# PyG cannot explain this layer if its base class, RGCNConv, was made first in the process.
+pyg.FastRGCNConv(1, 1, 1)
+
 
 class Model(torch.nn.Module):
     def __init__(self, conv):

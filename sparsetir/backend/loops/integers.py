@@ -91,9 +91,9 @@ class _Defining(rewrite.Rewriter):
         return super().visit(node)
 
     def _wrapped(self, kind: type, a: Expr, b: Expr) -> Expr:
-        if kind is tirx.Sub and nodes.as_int(a) == 0:
-            # TVM raises if it can fold an unsigned negation.
-            kind, a, b = tirx.Add, BINARY[tirx.BitwiseXor](b, nodes.like(-1, b)), nodes.like(1, b)
+        if kind is tirx.Sub:
+            # TVM raises where it can fold an unsigned difference to less than 0.
+            kind, b = tirx.Add, self._wrapped(tirx.Mul, b, nodes.like(-1, b))
         is_constant = nodes.as_int(a) is not None and nodes.as_int(b) is not None
         return BINARY[kind](a, b) if is_constant else self.wrapping(kind, a, b)
 

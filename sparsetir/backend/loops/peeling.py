@@ -12,12 +12,12 @@ from sparsetir.ir.ranges import Ranges
 def peel(stmt: Stmt, ranges: Ranges) -> Stmt:
     if isinstance(stmt, tirx.For) and stmt.kind != nodes.VECTORIZED:
         stmt = _peeled(stmt, ranges)
-    if isinstance(stmt, tirx.For):
-        ranges.count_loop(stmt)
     return rewrite.map_substatements(stmt, lambda child: peel(child, ranges))
 
 
 def _peeled(loop: Stmt, ranges: Ranges) -> Stmt:
+    for counted in rewrite.loops_in(loop):
+        ranges.count_loop(counted)
     inner = {other.loop_var: other.extent for other in rewrite.loops_in(loop.body)}
     changed = rewrite.written_buffers(loop)
     branches = rewrite.find_statements(loop.body, lambda stmt: isinstance(stmt, tirx.IfThenElse))
@@ -25,7 +25,7 @@ def _peeled(loop: Stmt, ranges: Ranges) -> Stmt:
     worst: list[Expr] = []
     for test in (test for branch in branches for test in nodes.conjuncts(branch.condition)):
         last = None if rewrite.uses(test, changed) else _at_last_step(test, loop, inner)
-        if last is not None:
+        if last is not None and ranges.is_exact(test.a):
             guards.append(test)
             worst += [] if any(nodes.same(last, known) for known in worst) else [last]
     if not guards:
