@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm import ir, sym, tirx
+from tvm.error import InternalError
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Var
@@ -54,8 +55,9 @@ class Facts:
             return bool(nodes.as_int(claim))
         if any(nodes.same(claim, condition) for condition in self.conditions):
             return True
-        with self._analyzer() as analyzer:
+        with _giving_up(), self._analyzer() as analyzer:
             return bool(analyzer.can_prove(claim))
+        return False
 
     def proves_below(self, value: Expr, bound: Expr) -> bool:
         """Whether ``0 <= value < bound``."""
@@ -63,18 +65,25 @@ class Facts:
 
     def bounds(self, value: Expr) -> tuple[int | None, int | None]:
         """The least and the greatest value, where they are constants."""
-        with self._analyzer() as analyzer:
+        low, high = -_UNBOUNDED, _UNBOUNDED
+        with _giving_up(), self._analyzer() as analyzer:
             found = analyzer.const_int_bound(value)
-        low, high = int(found.min_value), int(found.max_value)
+            low, high = int(found.min_value), int(found.max_value)
         return (low if abs(low) < _UNBOUNDED - 1 else None, high if high < _UNBOUNDED - 1 else None)
 
     def simplify(self, value: Expr) -> Expr:
-        with self._analyzer() as analyzer:
+        with _giving_up(), self._analyzer() as analyzer:
             return analyzer.simplify(value)
+        return value
+
+
+def _giving_up() -> contextlib.suppress:
+    """TVM raises where its rules fold constants past their type, or divide them by 0."""
+    return contextlib.suppress(ValueError, InternalError)
 
 
 def simplify(value: Expr) -> Expr:
-    return sym.Analyzer().simplify(value)
+    return Facts().simplify(value)
 
 
 def relax(value: Expr, extents: dict[Var, Expr]) -> tuple[Expr, Expr] | None:
@@ -83,7 +92,9 @@ def relax(value: Expr, extents: dict[Var, Expr]) -> tuple[Expr, Expr] | None:
         var: sym.IntervalSet(nodes.integer(0, nodes.dtype_of(var)), extent - 1)
         for var, extent in extents.items()
     }
-    covered = sym.Analyzer().int_set(value, domains)
+    covered = None
+    with _giving_up():
+        covered = sym.Analyzer().int_set(value, domains)
     if not isinstance(covered, sym.IntervalSet):
         return None
     ends = (covered.min_value, covered.max_value)

@@ -9,6 +9,7 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block, Realize, Stmt, Var
+from sparsetir._tvm.signatures import without_own_buffers
 from sparsetir.errors import ScheduleError
 from sparsetir.ir.program import Program, Stage, decode, encode
 from sparsetir.schedule import _paths as paths
@@ -125,7 +126,9 @@ class _Naming(rewrite.Rewriter):
         if not isinstance(node, Stmt):
             return node
         new = self.rebuild(node)
-        return nodes.with_block(new, name_hint=self.name(node)) if isinstance(node, Block) else new
+        if isinstance(node, Block):
+            return without_own_buffers(nodes.with_block(new, name_hint=self.name(node)))
+        return new
 
 
 def _with_tables(program: Program) -> Program:

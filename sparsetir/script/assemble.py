@@ -4,6 +4,7 @@ from tvm import tirx
 
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block
+from sparsetir._tvm.signatures import without_own_buffers
 from sparsetir.ir.program import LEVEL_KEY, Stage, decode, encode, has_tables
 from sparsetir.ir.verify import verify
 from sparsetir.script.extents import restore_loops
@@ -14,7 +15,7 @@ from sparsetir.script.state import Declarations
 def assemble(parsed: tirx.PrimFunc, declarations: Declarations) -> tirx.PrimFunc:
     program = decode(parsed)
     body = restore_loops(program.body, declarations.loop_extents)
-    body = rewrite.transform(body, Block, _without_own_scalars)
+    body = rewrite.transform(body, Block, without_own_buffers)
     if not (declarations.axes or declarations.domains or has_tables(parsed)):
         return parsed if nodes.same(body, program.body) else encode(program.update(body=body))
     program = program.update(body=bind_loop_variables(body))
@@ -30,15 +31,3 @@ def assemble(parsed: tirx.PrimFunc, declarations: Declarations) -> tirx.PrimFunc
         )
     verify(program)
     return encode(program)
-
-
-def _without_own_scalars(block: Block) -> Block:
-    """TVM lists the scalars that a block declares among its reads, and then rejects the block."""
-    own = {stmt.buffer for stmt in rewrite.find(block, tirx.AllocBuffer)}
-    if not own:
-        return block
-    reads, writes = (
-        [region for region in regions if not rewrite.uses(region, own)]
-        for regions in (block.reads, block.writes)
-    )
-    return nodes.with_block(block, reads=reads, writes=writes)

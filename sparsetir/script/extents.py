@@ -10,7 +10,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from sparsetir._tvm import nodes, rewrite
-from sparsetir._tvm.nodes import Expr, Stmt, Var
+from sparsetir._tvm.nodes import Block, Expr, Stmt, Var
 from sparsetir._tvm.operators import RING
 from sparsetir._tvm.parsing import Parser, doc
 from sparsetir.script import arithmetic
@@ -40,20 +40,39 @@ def loop_extent(parser: Parser, callee: str | None, call: Any) -> Expr | None:
     if (written := _written_extent(start, stop)) is not None:
         return written
     # TVM would simplify the difference as if nothing wrapped.
-    is_polynomial = all(isinstance(node, _POLYNOMIAL) for node in rewrite.walk([start, stop]))
-    return None if is_polynomial else arithmetic.apply(tirx.Sub, stop, start)
+    return None if _is_polynomial([start, stop]) else arithmetic.apply(tirx.Sub, stop, start)
+
+
+def _is_polynomial(root: Any) -> bool:
+    return all(isinstance(node, _POLYNOMIAL) for node in rewrite.walk(root))
 
 
 def restore_loops(body: Stmt, extents: Mapping[Var, Expr]) -> Stmt:
     def restore(loop: Stmt) -> Stmt:
         if loop.step is not None and not nodes.has_stride(loop):
             loop = nodes.with_loop(loop, step=None)
-        # An extent that turned out constant is worth more, to vectorize and unroll.
-        if loop.loop_var not in extents or nodes.as_int(loop.extent) is not None:
+        if (written := extents.get(loop.loop_var)) is None:
             return loop
-        return nodes.with_loop(loop, extent=extents[loop.loop_var])
+        # An extent that turned out constant is worth more, to vectorize and unroll.
+        is_sure = _is_polynomial(written) or not rewrite.read_buffers(written)
+        if (nodes.as_int(loop.extent) is not None and is_sure) or nodes.same(written, loop.extent):
+            return loop
+        body = rewrite.transform(loop.body, Block, lambda block: _remapped(block, loop, written))
+        return nodes.with_loop(loop, extent=written, body=body)
 
     return rewrite.transform(body, tirx.For, restore)
+
+
+def _remapped(block: Block, loop: Stmt, extent: Expr) -> Block:
+    """``T.axis.remap`` gives a variable the very extent of its loop."""
+    if not any(it.dom.extent.same_as(loop.extent) for it in block.iter_vars):
+        return block
+    span = ir.Range.from_min_extent(loop.min, nodes.cast(extent, nodes.dtype_of(loop.min)))
+    iter_vars = [
+        tirx.IterVar(span, it.var, it.iter_type) if it.dom.extent.same_as(loop.extent) else it
+        for it in block.iter_vars
+    ]
+    return nodes.with_block(block, iter_vars=iter_vars)
 
 
 def region(parser: Parser, node: Any) -> Any:

@@ -19,6 +19,7 @@ from sparsetir.ir.buffer import as_position, position
 from sparsetir.ir.iteration import decode_iteration, is_iteration
 from sparsetir.ir.program import Program
 from sparsetir.ir.ranges import MODEST, Ranges, as_wrapped, wrapped
+from sparsetir.ir.signature import size_variables
 
 # ``(n + 15) // 16`` is taken as it is meant.
 _SLACK = 2**16
@@ -74,6 +75,7 @@ def _is_integer_cell(buffer: Var) -> bool:
 class _Marking(Tracking):
     def __init__(self, program: Program) -> None:
         self.modest, self.strict = Ranges(program, MODEST), Ranges(program)
+        self.sizes = set(size_variables(program))
         super().__init__(program, [self.modest, self.strict])
 
     def _define(self, old: Stmt, new: Stmt) -> None:
@@ -114,8 +116,8 @@ class _Marking(Tracking):
             return rewrite.with_children(value, [self._inside(value.a), self._inside(value.b)])
         value = rewrite.with_children(value, list(map(self._operand, rewrite.children(value))))
         if isinstance(value, DIVISIONS):
-            divisor = self.strict.of(value.b)
-            if divisor.from_data and divisor.low <= 0:
+            is_size = rewrite.used_vars(value.b) <= self.sizes
+            if not is_size and self.strict.of(value.b).low <= 0:
                 return wrapped(value)
         return value if isinstance(value, RING) else self._whole(value)
 

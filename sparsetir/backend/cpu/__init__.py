@@ -30,7 +30,9 @@ def lower_for_cpu(function: LoopFunction) -> tirx.PrimFunc:
     for group in launch_groups(
         apart, function, lambda *pair: all(is_parallel(apart[k]) for k in pair)
     ):
-        nest = compact_temporaries(one_after_another([peel(apart[k], ranges) for k in group]))
+        nest = compact_temporaries(
+            one_after_another([peel(apart[k], ranges) for k in group]), function
+        )
         nest = inline_views(flattening.visit(lower_atomics(nest, function)))
         nest = vectorize(with_prefetches(nest, function), function)
         nest = widen_offsets(nest, always=True)

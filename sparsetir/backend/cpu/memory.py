@@ -7,15 +7,22 @@ from sparsetir._tvm.nodes import Stmt
 from sparsetir._tvm.prover import Facts
 from sparsetir.analysis.accesses import accesses, facts_inside
 from sparsetir.backend.loops.compaction import Compaction
+from sparsetir.backend.loops.function import LoopFunction
+from sparsetir.errors import ScheduleError
 
 
-def compact_temporaries(stmt: Stmt, facts: Facts = Facts()) -> Stmt:  # noqa: B008
+def compact_temporaries(stmt: Stmt, function: LoopFunction, facts: Facts = Facts()) -> Stmt:  # noqa: B008
     stmt = rewrite.map_substatements(
-        stmt, lambda child: compact_temporaries(child, facts_inside(stmt, child, facts))
+        stmt, lambda child: compact_temporaries(child, function, facts_inside(stmt, child, facts))
     )
     for alloc in stmt.seq if isinstance(stmt, tirx.SeqStmt) else ():
         if isinstance(alloc, tirx.AllocBuffer):
             uses = accesses(stmt, facts, {alloc.buffer})
             scope = nodes.scope_of(alloc.buffer)
-            _, stmt = Compaction(alloc.buffer, uses, stmt).apply(stmt, scope)
+            buffer, stmt = Compaction(alloc.buffer, uses, stmt).apply(stmt, scope)
+            if not all(map(function.is_size, nodes.shape_of(buffer))):
+                raise ScheduleError(
+                    f"the size of {buffer.name} changes from row to row; split the loop that it "
+                    "spans, and compute it at the inner one"
+                )
     return stmt

@@ -18,7 +18,7 @@ from sparsetir.backend.loops.vectors import NotVectorizable, scalar_rest, split_
 _LANES = 16
 _TILE = 64
 _MOST_LANES = 512
-_FUNCTIONS = frozenset({"select", "exp", "log", "sqrt", "fabs", "floor", "ceil", "fma"})
+_FUNCTIONS = frozenset({"select", "exp", "sigmoid", "log", "sqrt", "fabs", "floor", "ceil", "fma"})
 
 
 def vectorize(stmt: Stmt, function: LoopFunction, facts: Facts = Facts()) -> Stmt:  # noqa: B008

@@ -56,9 +56,18 @@ def _function(name: str, arguments: list[Expr], call: Expr) -> Expr:
         arguments = [tirx.Cast(wide, x) if _is_float(x) else x for x in arguments]
         call = ir.Call(call.op, arguments, ret_ty=ir.PrimType(wide))
         return tirx.Cast(nodes.retyped(call, dtype), _function(name, arguments, call))
+    if name == "sigmoid":
+        return let(_sigmoid, *arguments)
     if name in _FROM_THE_LIBRARY and not lanes:
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *arguments)
     return call
+
+
+def _sigmoid(x: Expr) -> Expr:
+    """``1 / (1 + exp(-x))`` would overflow before the result underflows."""
+    one, is_negative = nodes.like(1, x), tirx.LT(x, nodes.like(0, x))
+    small = tirx.exp(tirx.Select(is_negative, x, tirx.Mul(x, nodes.like(-1, x))))
+    return let(lambda e: tirx.Div(tirx.Select(is_negative, e, one), tirx.Add(one, e)), small)
 
 
 def _next_half(start: Expr, goal: Expr) -> Expr:
