@@ -198,6 +198,24 @@ def test_a_temporary_of_no_elements(executor):
     assert y.tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("rows", [1, 64])
+def test_a_temporary_that_memory_cannot_hold_is_an_error(rows):
+    func = function(
+        "y, n: T.int32, width: T.int64",
+        """
+        I = T.dense_fixed(n)
+        F = T.dense_fixed(width, "int64")
+        Y = T.match_sparse_buffer(y, (I,), "int32")
+        with T.sp_iter([I], "S", "each") as [i]:
+            Row = T.alloc_sparse_buffer((F,), "int32")
+            Row[Y[i]] = 4
+            Y[i] = Row[Y[i] * Y[i]]
+        """,
+    )
+    with pytest.raises(st.SparseTIRError, match="not enough memory for a temporary"):
+        st.build(func)(Y=np.zeros(rows, "int32"), width=2**55)
+
+
 def test_a_plain_buffer_is_guarded_outside_iterations_too(executor):
     func = function(
         "ids, y",

@@ -31,7 +31,9 @@ def test_back_ends_match_the_interpreter(seed):
             np.testing.assert_array_equal(actual[name], array, err_msg=message)
 
 
-@pytest.mark.parametrize("seed", seeds(range(40), 3300))
+@pytest.mark.parametrize(
+    "seed", seeds([*range(40), 1013, 1103, 1110, 1130, 1616, 1770, 1796], 3300)
+)
 def test_arithmetic_matches_numpy(seed):
     program = ArithmeticProgram(seed)
     func, expected = from_source(program.source), program.in_numpy()

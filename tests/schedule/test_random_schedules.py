@@ -41,8 +41,8 @@ def runs(seed, target):
     except st.ScheduleError:
         return False
     except st.InputError as error:
-        # A parallel scatter is accepted on condition that its ids are distinct.
-        if "distinct" not in str(error) and "repeat" not in str(error):
+        # A scatter is accepted on condition that its ids are distinct, and a cache that it fits.
+        if not any(word in str(error) for word in ("distinct", "repeat", "is too large")):
             raise
         return False
     return is_changed
@@ -52,7 +52,7 @@ def runs(seed, target):
 @pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
 def test_right_or_refused(target, first):
     """Under ``make fuzz``, each target takes ten seeds of every twenty."""
-    quick = [*range(16), 51] if target == "cpu" else [*range(16, 24), 213]
+    quick = [*range(16), 51, 1280, 1378, 1398, 1480] if target == "cpu" else [*range(16, 24), 213]
     chosen = quick if first is None else range(first + (target != "cpu"), first + 20, 2)
     ran = 0
     for seed in chosen:

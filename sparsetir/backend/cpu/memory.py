@@ -25,4 +25,6 @@ def compact_temporaries(stmt: Stmt, function: LoopFunction, facts: Facts = Facts
                     f"the size of {buffer.name} changes from row to row; split the loop that it "
                     "spans, and compute it at the inner one"
                 )
+            if buffer.name in function.caches:
+                function.limit_cache(buffer)
     return stmt

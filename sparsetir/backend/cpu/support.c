@@ -42,6 +42,13 @@ __attribute__((constructor)) static void watch_forks(void) {
 /* The thread that forked would wait for its team, which stayed in the parent. Others start anew. */
 static int may_have_lost_threads(void) { return is_forked && syscall(SYS_gettid) == getpid(); }
 
+void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* message);
+
+/* The only way in which a kernel fails. Its caller crashes if it finds no error on its thread. */
+static void report_no_memory(void) {
+  TVMFFIErrorSetRaisedFromCStr("RuntimeError", "there is not enough memory for a temporary");
+}
+
 static int launch(Task task, void* closure, int requested) {
   (void)requested;
   int threads = may_have_lost_threads() || omp_in_parallel() ? 1 : omp_get_max_threads();
@@ -59,12 +66,15 @@ static int launch(Task task, void* closure, int requested) {
       if (task(owner * TASKS_PER_THREAD + next, &group, closure) != 0)
         __atomic_store_n(&status, -1, __ATOMIC_RELAXED);
   }
+  if (status != 0) report_no_memory();
   return status;
 }
 
 static void* allocate(int device, int index, uint64_t bytes, int type_code, int type_bits) {
   (void)device, (void)index, (void)type_code, (void)type_bits;
-  return aligned_alloc(64, bytes / 64 * 64 + 64);
+  void* memory = aligned_alloc(64, bytes / 64 * 64 + 64);
+  if (!memory) report_no_memory();
+  return memory;
 }
 
 static int release(int device, int index, void* memory) {

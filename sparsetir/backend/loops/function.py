@@ -7,6 +7,7 @@ from tvm import tirx
 from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Expr, Stmt, Var
 from sparsetir.analysis.guarantees import Guarantees
+from sparsetir.errors import ScheduleError
 from sparsetir.ir.program import Program
 from sparsetir.ir.signature import free_sizes, signature_of
 from sparsetir.runtime.signature import Signature
@@ -52,6 +53,14 @@ class LoopFunction:
                 for product in rewrite.find(loop.extent, tirx.Mul):
                     message = f"loop {loop.loop_var.name} counts in int32; declare int64 sizes"
                     self.limits.append((product, INT32_MAX, message))
+
+    def limit_cache(self, buffer: Var) -> None:
+        message = f"the cache {buffer.name} is too large; compute it at an inner loop"
+        size = nodes.product(nodes.shape_of(buffer))
+        if (nodes.as_int(size) or 0) > INT32_MAX:
+            raise ScheduleError(message)
+        if nodes.as_int(size) is None:
+            self.limits.append((size, INT32_MAX, message))
 
     def signature(self) -> Signature:
         return signature_of(

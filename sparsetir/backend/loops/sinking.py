@@ -8,7 +8,7 @@ from sparsetir._tvm.prover import Facts
 from sparsetir.analysis.accesses import accesses, facts_inside
 from sparsetir.analysis.independence import dependence
 from sparsetir.backend.loops.compaction import Compaction, Reindexing
-from sparsetir.backend.loops.function import INT32_MAX, LoopFunction
+from sparsetir.backend.loops.function import LoopFunction
 
 # A temporary that would need more stays where it is, unless a schedule placed it.
 _MOST_BYTES = 1024
@@ -35,8 +35,7 @@ def sink_temporaries(function: LoopFunction) -> None:
             )
         function.workspaces.append(buffer)
         if buffer.name in function.caches:
-            message = f"the cache {buffer.name} is too large; compute it at an inner loop"
-            function.limits.append((nodes.product(nodes.shape_of(buffer)), INT32_MAX, message))
+            function.limit_cache(buffer)
 
 
 class _Sinking:
