@@ -28,6 +28,10 @@ def _truncated(a: Any, b: Any) -> Any:
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
+def _remainder(a: Any, b: Any) -> Any:
+    return np.fmod(a, b) if isinstance(a, float) else a - b * _truncated(a, b)
+
+
 def _unequal(a: Expr, b: Expr) -> Expr:
     dtype = max(map(nodes.dtype_of, (a, b)), key=nodes.itemsize)
     return tirx.NE(nodes.cast(a, dtype), nodes.cast(b, dtype))
@@ -39,7 +43,7 @@ _OPERATORS: dict[type, tuple[Callable[[Expr, Expr], Expr], Callable[[Any, Any], 
     tirx.Sub: (operator.sub, operator.sub),
     tirx.Mul: (operator.mul, operator.mul),
     tirx.Div: (tirx.div, _truncated),
-    tirx.Mod: (tirx.truncmod, lambda a, b: a - b * _truncated(a, b)),
+    tirx.Mod: (tirx.truncmod, _remainder),
     tirx.FloorDiv: (tirx.floordiv, operator.floordiv),
     tirx.FloorMod: (tirx.floormod, operator.mod),
     tirx.Min: (tirx.min, lambda a, b: a if a < b or a != a else b),

@@ -226,6 +226,11 @@ def redirected(block: Block, buffer: Var, cache: Var, element: list[Expr]) -> Bl
 def _without_tests(block: Block, tests: list[Expr], program: Program) -> Block:
     """Between caches nothing can go out of bounds, so the write-back alone needs the tests."""
     caches = cache_names(program.body)
+    # A write-back's source may have been written only under tests.
+    for source in rewrite.read_buffers(block) if COPY_KEY in block.annotations else ():
+        bodies = [realize.block.body for realize in rewrite.blocks_in(program.body)]
+        if any(use.is_store and use.tests for x in bodies for use in sites.uses_of(x, source)):
+            return block
 
     def bare(stmt: Stmt | None) -> Stmt | None:
         if not isinstance(stmt, tirx.IfThenElse) or stmt.else_case is not None:

@@ -103,6 +103,12 @@ def rewritten(path: Path, new: Stmt, allocs: Sequence[Var] = ()) -> Stmt:
 
 
 def edited(program: Program, path: Path, new: Stmt, allocs: Sequence[Var] = ()) -> Program:
+    inner = [it.var for x in rewrite.blocks_in(new) for it in x.block.iter_vars] if allocs else []
+    for buffer in allocs:
+        if rewrite.uses(nodes.shape_of(buffer), inner):
+            raise ScheduleError(
+                f"the size of {buffer.name} would change from row to row; make it before blockize"
+            )
     own = () if scope_depth(path) else allocs
     return program.update(body=rewritten(path, new, allocs), allocs=(*program.allocs, *own))
 

@@ -37,7 +37,9 @@ def step(method: Method) -> Method:
                 require_jumps_kept(method.__name__, saved["_programs"][name], program)
         except BaseException as error:
             vars(self).update(saved)
-            if not isinstance(error, SparseTIRError | RuntimeError | ValueError | TypeError):
+            if not isinstance(
+                error, SparseTIRError | RuntimeError | ValueError | TypeError | KeyError
+            ):
                 raise
             reason = str(error) if isinstance(error, SparseTIRError) else stock.reason(error)
             reason = reason.partition(" refused: ")[2] or reason

@@ -52,7 +52,11 @@ def runs(seed, target):
 @pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
 def test_right_or_refused(target, first):
     """Under ``make fuzz``, each target takes ten seeds of every twenty."""
-    quick = [*range(16), 51, 1280, 1378, 1398, 1480] if target == "cpu" else [*range(16, 24), 213]
+    quick = (
+        [*range(16), 51, 1280, 1378, 1398, 1480, 2640]
+        if target == "cpu"
+        else [*range(16, 24), 213, 1113, 1247, 1321]
+    )
     chosen = quick if first is None else range(first + (target != "cpu"), first + 20, 2)
     ran = 0
     for seed in chosen:

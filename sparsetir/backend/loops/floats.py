@@ -12,7 +12,7 @@ from sparsetir.backend.loops.lets import let
 # TVM has formulas of its own for some of these, which lose most digits near 0.
 _FROM_THE_LIBRARY = {
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "erf", "exp10"),
-    *("exp2", "fmod", "hypot", "ldexp", "log10", "log1p", "log2", "nextafter", "pow", "sin"),
+    *("exp2", "hypot", "ldexp", "log10", "log1p", "log2", "nextafter", "pow", "sin"),
     *("sinh", "tan", "tanh"),
 }
 _NOT_MATH = ("if_then_else", "reinterpret", "call_extern", "call_pure_extern", "type_annotation")
@@ -58,6 +58,9 @@ def _function(name: str, arguments: list[Expr], call: Expr) -> Expr:
         return tirx.Cast(nodes.retyped(call, dtype), _function(name, arguments, call))
     if name == "sigmoid":
         return let(_sigmoid, *arguments)
+    if name == "fmod":
+        # Given the call, LLVM may take its operands never to be NaN.
+        return tirx.Mod(*arguments)
     if name in _FROM_THE_LIBRARY and not lanes:
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *arguments)
     return call

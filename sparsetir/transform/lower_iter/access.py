@@ -157,7 +157,7 @@ class AccessLowering(Tracking):
         if rewrite.measure(coordinate)[0] <= _MOST_REPEATED_NODES:
             return coordinate
         cell = scalar("subscript", nodes.dtype_of(coordinate))
-        value = nodes.select(exists, coordinate, nodes.like(0, coordinate))
+        value = nodes.select([*self._branch, *exists], coordinate, nodes.like(0, coordinate))
         self._searches += [tirx.AllocBuffer(cell), nodes.store(cell, [0], value)]
         return nodes.load(cell, [0])
 
