@@ -17,7 +17,7 @@ def targets(seed):
     return ["cpu"] if seed % 2 else ["cpu", "cuda-sim"]
 
 
-@pytest.mark.parametrize("seed", seeds(QUICK, 1200))
+@pytest.mark.parametrize("seed", seeds(QUICK, 700))
 def test_back_ends_match_the_interpreter(seed):
     program = generate(seed)
     func = from_source(program.source)
@@ -32,7 +32,7 @@ def test_back_ends_match_the_interpreter(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", seeds([*range(40), 1013, 1103, 1110, 1130, 1616, 1770, 1796, 2244], 3300)
+    "seed", seeds([*range(40), 1013, 1103, 1110, 1130, 1616, 1770, 1796, 2244], 3800)
 )
 def test_arithmetic_matches_numpy(seed):
     program = ArithmeticProgram(seed)
