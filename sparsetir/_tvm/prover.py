@@ -86,6 +86,13 @@ def simplify(value: Expr) -> Expr:
     return Facts().simplify(value)
 
 
+def can_simplify(value: Expr) -> bool:
+    with _giving_up():
+        sym.Analyzer().simplify(value)
+        return True
+    return False
+
+
 def relax(value: Expr, extents: dict[Var, Expr]) -> tuple[Expr, Expr] | None:
     """The start and extent of what ``value`` covers as variables range from 0, if bounded."""
     domains = {

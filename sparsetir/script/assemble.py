@@ -15,6 +15,7 @@ from sparsetir.script.state import Declarations
 def assemble(parsed: tirx.PrimFunc, declarations: Declarations) -> tirx.PrimFunc:
     program = decode(parsed)
     body = restore_loops(program.body, declarations.loop_extents)
+    body = rewrite.substitute(body, declarations.stand_ins)
     body = rewrite.transform(body, Block, without_own_buffers)
     if not (declarations.axes or declarations.domains or has_tables(parsed)):
         return parsed if nodes.same(body, program.body) else encode(program.update(body=body))

@@ -13,7 +13,7 @@ from sparsetir._tvm.nodes import Expr
 from sparsetir._tvm.parsing import Parser, doc
 from sparsetir.errors import ProgramError
 from sparsetir.ir.limits import check_expression
-from sparsetir.script import arithmetic
+from sparsetir.script import arithmetic, extents
 
 _KINDS = {
     doc.Add: tirx.Add,
@@ -70,6 +70,10 @@ class _Evaluator(parsing.Evaluator):
             if "x" not in dtype and "float8" not in dtype:
                 return arithmetic.converted(arguments[0], dtype)
         return super().call(function, arguments)
+
+    def _eval_slice(self, fields: dict[str, Any]) -> slice:
+        span = super()._eval_slice(fields)
+        return slice(extents.simplifiable(span.start), extents.simplifiable(span.stop), span.step)
 
     def choose(self, test: Expr, then: Any, otherwise: Any) -> Expr:
         return _choose(test, then, otherwise)

@@ -9,11 +9,11 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from sparsetir._tvm import nodes, rewrite
+from sparsetir._tvm import nodes, prover, rewrite
 from sparsetir._tvm.nodes import Block, Expr, Stmt, Var
 from sparsetir._tvm.operators import RING
 from sparsetir._tvm.parsing import Parser, doc
-from sparsetir.script import arithmetic
+from sparsetir.script import arithmetic, state
 
 _LOOPS = ("range", "serial", "parallel", "vectorized", "unroll", "thread_binding")
 _POLYNOMIAL = (*RING, nodes.Load, Var, tirx.IntImm, int)
@@ -26,6 +26,15 @@ def _written_extent(start: Any, stop: Any) -> Expr | None:
         return stop
     is_sum = isinstance(stop, tirx.Add) and nodes.same_index(stop.a, nodes.integer(start))
     return stop.b if is_sum else None
+
+
+def simplifiable(end: Any) -> Any:
+    """An end of a span, or where TVM's simplifier would raise on it, a variable in its place."""
+    if not nodes.is_scalar(end) or _is_polynomial(end) or prover.can_simplify(end):
+        return end
+    stand_in = Var("end", end.ty)
+    state.current().stand_ins[stand_in] = end
+    return stand_in
 
 
 def loop_extent(parser: Parser, callee: str | None, call: Any) -> Expr | None:

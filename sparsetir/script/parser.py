@@ -94,6 +94,8 @@ class _Checks:
 
     def eval_expr(self, node: Any, extra_vars: dict[str, Any] | None = None) -> Any:
         value = evaluator.evaluate(self.parser, node, extra_vars)
+        if isinstance(self.statement, doc.For) and node in getattr(self.statement.iter, "args", ()):
+            return extents.simplifiable(value)
         return self._as_needed(value) if node is self.used_value else value
 
     def _as_needed(self, value: Any) -> Any:

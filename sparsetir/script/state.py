@@ -65,6 +65,7 @@ class Declarations:
     handles: dict[Var, str] = field(default_factory=dict)
     domains: dict[Var, tuple[Expr, Expr]] = field(default_factory=dict)
     loop_extents: dict[Var, Expr] = field(default_factory=dict)
+    stand_ins: dict[Var, Expr] = field(default_factory=dict)
     searched: set[str] = field(default_factory=set)
     scopes: list[Scope] = field(default_factory=lambda: [Scope("function")])
 
