@@ -13,7 +13,7 @@ from sparsetir._tvm import nodes, rewrite
 from sparsetir._tvm.nodes import Block, Expr, Load, Realize, Stmt, Var
 from sparsetir.analysis.order import cache_names, carriers
 from sparsetir.errors import ScheduleError
-from sparsetir.ir.program import Program
+from sparsetir.ir.program import Program, Stage
 from sparsetir.schedule import _paths as paths
 from sparsetir.schedule import _sites as sites
 from sparsetir.schedule._paths import Path
@@ -54,7 +54,8 @@ def cache_read(
     keys = _ordered(variables, rewrite.used_vars(indices), indices, order)
     hidden = sites.defined_in(block) | ({it.var for it in variables} - {it.var for it in keys})
     cached = _cached_expression(block, buffer, indices, hidden)
-    value = nodes.select(_safety_tests(block, buffer, cached, hidden), cached, _zero(buffer))
+    tests = _safety_tests(block, buffer, _reach(program, buffer, indices), cached, hidden)
+    value = nodes.select(tests, cached, _zero(buffer))
     depth = sites.read_anchor(site, len(path), rewrite.read_buffers(value))
 
     cache = new_cache(program, f"{buffer.name}_{scope}", keys, buffer, scope)
@@ -87,7 +88,21 @@ def _cached_expression(block: Block, buffer: Var, indices: list[Expr], hidden: s
     return defaults[0] if agree else load
 
 
-def _safety_tests(block: Block, buffer: Var, cached: Expr, hidden: set[Var]) -> list[Expr]:
+def _reach(program: Program, buffer: Var, indices: list[Expr]) -> list[Expr]:
+    """What each subscript stays below. A fused loop counts all entries from the first row."""
+    sizes, sparse = nodes.shape_of(buffer), program.buffers.get(buffer)
+    if sparse is None or program.stage != Stage.II:
+        return sizes
+    for dim, axis in enumerate(sparse.axes):
+        ancestors = sparse._layout.chain(dim)[:-1]
+        if axis.is_variable and all(nodes.as_int(indices[k]) == 0 for k in ancestors):
+            sizes[dim] = axis.positions + (sparse.extra_storage if dim == len(sizes) - 1 else 0)
+    return sizes
+
+
+def _safety_tests(
+    block: Block, buffer: Var, sizes: list[Expr], cached: Expr, hidden: set[Var]
+) -> list[Expr]:
     """What keeps the copy inside ``buffer``, wherever the block's own tests kept the block."""
     uses = [use for part in (block.init, block.body) for use in sites.uses_of(part, buffer)]
     own = nodes.conjuncts(cached.args[0]) if nodes.is_call(cached, "if_then_else") else []
@@ -95,7 +110,7 @@ def _safety_tests(block: Block, buffer: Var, cached: Expr, hidden: set[Var]) -> 
     tests = [t for t in common if not rewrite.uses(t, hidden) and not _is_among(t, own)]
     lost = [t for use in uses for t in use.tests if not _is_among(t, [*tests, *own])]
     domains = {it.var: it.dom.extent for it in block.iter_vars}
-    for index, size in zip(uses[0].node.indices, nodes.shape_of(buffer), strict=True):
+    for index, size in zip(uses[0].node.indices, sizes, strict=True):
         is_inside = isinstance(index, Var) and nodes.same_index(domains.get(index, 0), size)
         mentioned = rewrite.used_vars(index)
         if mentioned and not is_inside and any(mentioned <= rewrite.used_vars(t) for t in lost):
