@@ -13,7 +13,9 @@ def test_gradient_matches_autograd(seed):
     check_gradient(seed, ("interpret",) if seed in SEEDS else None)
 
 
-@pytest.mark.parametrize(("seed", "target"), [(1, "cuda-sim"), (10, "cpu")])
+@pytest.mark.parametrize(
+    ("seed", "target"), [(1, "cuda-sim"), (10, "cpu"), (1201, "cuda-sim"), (1096, "interpret")]
+)
 def test_built_gradient_matches_autograd(seed, target):
     check_gradient(seed, (target,))
 

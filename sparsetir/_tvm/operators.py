@@ -78,7 +78,8 @@ def binary(kind: type, a: Expr | int, b: Expr | int) -> Expr:
             return binary(kind, a, last) if keeps_sign else constant(0, dtype)
     if (not is_float and (x is None or y is None)) or dtype != nodes.dtype_of(b):
         return stock(a, b)
-    if x is not None and y is not None:
+    # TVM folds no 16-bit floats, and its printed text must read back as it was.
+    if x is not None and y is not None and dtype not in nodes.HALF_TYPES:
         with np.errstate(all="ignore"):
             return constant(meaning(x, y), "bool" if kind in COMPARISONS else dtype)
     if y == 0 and kind is tirx.Div:

@@ -144,6 +144,9 @@ def require_dense_buffer(program: Program, buffer: Var) -> None:
             f"{buffer.name} has a variable-length axis, so it can only be cached for one block, "
             "which reads it at one subscript and without a search"
         )
+    # A fused loop counts the rows of such an array past the end of its last dimension.
+    if sparse and len(nodes.shape_of(buffer)) > 1 and nodes.as_int(sparse.extra_storage) != 0:
+        raise ScheduleError(f"{buffer.name} is an indptr over several axes, and fills no box")
 
 
 def require_not_scattered(realize: Realize) -> None:

@@ -53,7 +53,7 @@ def runs(seed, target):
 def test_right_or_refused(target, first):
     """Under ``make fuzz``, each target takes ten seeds of every twenty."""
     quick = (
-        [*range(16), 51, 1210, 1280, 1378, 1398, 1480, 1620, 2640]
+        [*range(16), 51, 1210, 1280, 1378, 1398, 1480, 1620, 2640, 2886]
         if target == "cpu"
         else [*range(16, 24), 213, 1113, 1247, 1321]
     )

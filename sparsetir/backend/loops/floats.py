@@ -12,7 +12,7 @@ from sparsetir.backend.loops.lets import let
 # TVM has formulas of its own for some of these, which lose most digits near 0.
 _FROM_THE_LIBRARY = {
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "erf", "exp10"),
-    *("exp2", "hypot", "ldexp", "log10", "log1p", "log2", "nextafter", "pow", "sin"),
+    *("exp2", "fma", "hypot", "ldexp", "log10", "log1p", "log2", "nextafter", "pow", "sin"),
     *("sinh", "tan", "tanh"),
 }
 _NOT_MATH = ("if_then_else", "reinterpret", "call_extern", "call_pure_extern", "type_annotation")
