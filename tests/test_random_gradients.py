@@ -14,7 +14,8 @@ def test_gradient_matches_autograd(seed):
 
 
 @pytest.mark.parametrize(
-    ("seed", "target"), [(1, "cuda-sim"), (10, "cpu"), (1201, "cuda-sim"), (1096, "interpret")]
+    ("seed", "target"),
+    [(1, "cuda-sim"), (10, "cpu"), (1201, "cuda-sim"), (1096, "interpret"), (1452, "cpu")],
 )
 def test_built_gradient_matches_autograd(seed, target):
     check_gradient(seed, (target,))

@@ -289,6 +289,11 @@ def with_loop(stmt: Stmt, **changes: Any) -> Stmt:
     names = ("loop_var", "min", "extent", "kind", "body", "thread_binding", "annotations", "step")
     fields = {name: changes[name] if name in changes else getattr(stmt, name) for name in names}
     dtype = dtype_of(fields["loop_var"])
+    if "loop_var" in changes and (thread := thread_of(stmt)) and "thread_binding" not in changes:
+        # Two loops that shared a binding would not equal their printed text.
+        fields["thread_binding"] = loop(
+            fields["loop_var"], 1, nothing(), thread=thread
+        ).thread_binding
     for name in ("min", "extent", "step"):
         if fields[name] is not None:
             fields[name] = cast(integer(fields[name], dtype), dtype)

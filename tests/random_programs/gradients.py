@@ -138,6 +138,11 @@ class Kernel:
             body = self._updates(scope, name, reducer, lambda scope: self._at(scope, layout))
             loop = _both(f"for {counter} in range({rng.choice(RANGES[:2])}):")
             return [*fill, loop, *_indented(self._iteration(axes, body, ""))]
+        stores = [text for text, _ in body if text and text.lstrip().startswith(f"{name}[")]
+        is_in_place = len(stores) == 1 and stores[0].startswith(f"{_own(name, layout)} =")
+        if is_in_place and axes == layout and reducer == "sum":
+            # One term for each element replaces the buffer, whose old values are a temporary.
+            fill.append((None, f"{name}.settle(True)"))
         return fill + self._iteration(axes, body, "")
 
     def _start(self, scope, reducer):

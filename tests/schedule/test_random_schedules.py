@@ -55,7 +55,7 @@ def test_right_or_refused(target, first):
     quick = (
         [*range(16), 51, 1210, 1280, 1378, 1398, 1480, 1620, 2640, 2886]
         if target == "cpu"
-        else [*range(16, 24), 213, 1113, 1247, 1321]
+        else [*range(16, 24), 213, 1113, 1247, 1321, 1987]
     )
     chosen = quick if first is None else range(first + (target != "cpu"), first + 20, 2)
     ran = 0
