@@ -65,7 +65,7 @@ OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 
 _AS_IN_NUMPY = (
     "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh exp exp2 fabs floor fmod hypot "
-    "isfinite isinf isnan log log10 log1p log2 pow sin sinh sqrt tan tanh trunc"
+    "isfinite isinf isnan log log10 log1p log2 sin sinh sqrt tan tanh trunc"
 )
 
 # These take float64, and their result is rounded to the call's type.
@@ -76,6 +76,8 @@ REAL_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "fma": lambda a, b, c: a * b + c,
     "ldexp": lambda x, exponent: np.ldexp(x, int(exponent)),
     "nearbyint": np.rint,
+    # np.pow takes a power of 0.5 for a square root, which is NaN at -inf.
+    "pow": np.float_power,
     "round": np.rint,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),

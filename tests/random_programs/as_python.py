@@ -48,6 +48,7 @@ _REAL = {
     **{x: getattr(np, x, None) for names in ROUNDED_FUNCTIONS.values() for x in names.split()},
     **{x: getattr(np, x) for x in ("floor", "ceil", "trunc", "round", "sqrt")},
     "nearbyint": np.rint,
+    "pow": np.float_power,
     "erf": math.erf,
     "exp10": lambda x: 10.0**x,
     "rsqrt": lambda x: 1 / np.sqrt(x),
